@@ -1,0 +1,142 @@
+// Bags of indices into a table of float rows: what pooling, and every gradient, works on.
+#pragma once
+
+#include "kernels/resolve.h"
+#include "runtime/threads.h"
+
+namespace tlo {
+
+struct Table {
+  const void* data;
+  FloatType type;
+  Layout rows;
+  int64_t width;
+  int64_t column_stride;
+};
+
+// Cuts a list of entries into bags: at `starts` (count + 1 of them), or else every `length`.
+struct Segments {
+  int64_t count;
+  const int64_t* starts;
+  int64_t length = 0;
+
+  int64_t start(int64_t bag) const { return starts ? starts[bag] : bag * length; }
+  int64_t entries() const { return start(count); }
+
+  int64_t bag_of(int64_t entry) const {
+    return starts ? std::upper_bound(starts, starts + count, entry) - starts - 1 : entry / length;
+  }
+};
+
+struct Bags {
+  Indices ids;
+  Segments segments;
+  const void* weights = nullptr;  // One per entry, in the accumulator type.
+};
+
+// Calls body(first bag, end bag) on ranges of about equal work, in parallel.
+template <class Body>
+void parallel_bags(const Segments& segments, int64_t row_bytes, const Body& body) {
+  // Finishing a bag costs about as much as reading two entries.
+  const auto work_before = [&](int64_t bag) { return segments.start(bag) + 2 * bag; };
+  const int64_t work = work_before(segments.count), grain = grain_for(row_bytes + kCacheLine);
+  if (work < 2 * grain) return body(int64_t{0}, segments.count);
+  const int64_t tasks = std::min(work / grain, 4 * thread_count());
+  const auto first_bag = [&](int64_t task) {
+    int64_t low = 0, high = segments.count;
+    for (const int64_t goal = part_start(work, tasks, task); low < high;) {
+      const int64_t middle = (low + high) / 2;
+      work_before(middle) < goal ? low = middle + 1 : high = middle;
+    }
+    return low;
+  };
+  parallel_tasks(tasks, [&](int64_t task) { body(first_bag(task), first_bag(task + 1)); });
+}
+
+// Reads rows stored as T. Only single lanes honour the column stride.
+template <class T>
+struct RowReader {
+  using Value = Acc<T>;
+  static constexpr int64_t kMaxAhead = 32;
+
+  const T* data;
+  int64_t column_stride;
+  int64_t prefetch_bytes;
+  int64_t ahead;  // How many rows early to prefetch.
+
+  explicit RowReader(const Table& table)
+      : data(static_cast<const T*>(table.data)),
+        column_stride(table.width == 1 ? 1 : table.column_stride),
+        prefetch_bytes(
+            std::clamp<int64_t>(table.width * sizeof(T) * (column_stride == 1), 1, 1024)),
+        ahead(std::clamp<int64_t>(4096 / prefetch_bytes, 4, kMaxAhead)) {}
+
+  bool is_contiguous() const { return column_stride == 1; }
+
+  template <int N>
+  TLO_INLINE Vec<Value, N> read(int64_t row_offset, int64_t column) const {
+    return load<N>(data + row_offset + (N == 1 ? column * column_stride : column));
+  }
+
+  TLO_INLINE void prefetch_row(int64_t row_offset) const {
+    prefetch(data + row_offset, prefetch_bytes);
+  }
+
+  // Prefetches `columns` columns, at most kMost.
+  template <int kMost>
+  TLO_INLINE void prefetch_columns(int64_t row_offset, int64_t column, int64_t columns) const {
+    const T* first = data + row_offset + column * column_stride;
+    for (int at = 0; at < kMost; at += kCacheLine / sizeof(T)) __builtin_prefetch(first + at);
+    if constexpr (kMost > 1) __builtin_prefetch(first + columns - 1);
+  }
+
+  // Calls body<lanes>(column) across a row.
+  template <class Body>
+  TLO_INLINE void for_each_column(int64_t width, Body&& body) const {
+    is_contiguous() ? for_each_vector<kLanes<Value>>(width, body) : for_each_vector<1>(width, body);
+  }
+};
+
+// Calls body(reader) with the reader for the table's stored type.
+template <class Body>
+decltype(auto) with_reader(const Table& table, Body&& body) {
+  return dispatch(table.type, [&]<class T> { return body(RowReader<T>(table)); });
+}
+
+// Writes the offsets of the rows that `count` entries name, or kMissing or kPadding.
+inline Found locate_rows(const Table& table, const Indices& ids, int64_t begin, int64_t count,
+                         int64_t* offsets) {
+  const Found found = ids.resolve(begin, count, offsets);
+  if (table.rows.is_one_run()) {
+    const int64_t stride = table.rows.inner_stride();
+    for (int64_t i = 0; i < count; ++i) offsets[i] *= offsets[i] < 0 ? 1 : stride;
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      if (offsets[i] >= 0) offsets[i] = table.rows.offset_of(offsets[i]);
+    }
+  }
+  return found;
+}
+
+// Calls body(bag, entry, row offset) for entries [begin, end), with their rows prefetched.
+// Returns false if an id was refused.
+template <class Reader, class Body>
+TLO_INLINE bool for_each_entry(const Table& table, const Reader& reader, const Bags& bags,
+                               int64_t begin, int64_t end, Body&& body) {
+  if (begin == end) return true;
+  bool accepted = true;
+  int64_t offsets[kBlock + Reader::kMaxAhead];
+  int64_t bag = bags.segments.bag_of(begin), bag_end = bags.segments.start(bag + 1);
+  for (; begin < end; begin += kBlock) {
+    const int64_t known = std::min(kBlock + reader.ahead, end - begin);
+    accepted &= locate_rows(table, bags.ids, begin, known, offsets) != Found::kRefused;
+    for (int64_t i = 0; i < std::min(kBlock, known); ++i) {
+      reader.prefetch_row(std::max<int64_t>(offsets[std::min(i + reader.ahead, known - 1)], 0));
+      while (begin + i >= bag_end) bag_end = bags.segments.start(++bag + 1);
+      body(bag, begin + i, offsets[i]);
+    }
+  }
+  return accepted;
+}
+
+}  // namespace tlo

@@ -1,0 +1,176 @@
+#include "kernels/gather.h"
+
+#include <bit>
+
+#include "runtime/threads.h"
+
+namespace tlo {
+namespace {
+
+constexpr int64_t kMaxAhead = 64;
+// An array this small stays in the second-level cache, where prefetching only costs time.
+constexpr int64_t kCachedBytes = 512 << 10;
+
+// The rows of one block. `offsets` has kMaxAhead readable entries past `count`.
+struct Rows {
+  const char* array;
+  const int64_t* offsets;
+  int64_t count;
+  int shift;  // From elements to bytes.
+  bool prefetch;
+
+  const char* at(int64_t i) const {
+    return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(array) +
+                                         (offsets[i] << shift));
+  }
+};
+
+template <int kBytes>
+TLO_INLINE void move(char* to, const char* from) {
+  constexpr int kStep = std::min(kBytes, kVectorBytes);
+  for (int at = 0; at < kBytes; at += kStep) {
+    store_bits(to + at, load_bits<Vec<char, kStep>>(from + at));
+  }
+}
+
+// Rows of exactly kBytes, or of kBytes to 2 * kBytes as two moves that overlap.
+template <int kBytes, bool kExact>
+void copy_short_rows(const Rows rows, bool some_missing, int64_t bytes, char* __restrict to) {
+  static constexpr char kZeros[2 * kBytes] = {};
+  constexpr int64_t kAhead = kBytes <= 16 ? kMaxAhead : 32;
+  if (kExact) bytes = kBytes;
+  const auto copy = [&]<bool kPrefetch, bool kMayMiss> TLO_INLINE_LAMBDA {
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < rows.count; ++i, to += bytes) {
+      if constexpr (kPrefetch) {
+        __builtin_prefetch(rows.at(i + kAhead));
+        if constexpr (!kExact || kBytes > 16) __builtin_prefetch(rows.at(i + kAhead) + bytes - 1);
+        if constexpr (!kExact && kBytes == kCacheLine) __builtin_prefetch(rows.at(i + kAhead) + 64);
+      }
+      const char* from = kMayMiss && rows.offsets[i] < 0 ? kZeros : rows.at(i);
+      move<kBytes>(to, from);
+      if constexpr (!kExact) move<kBytes>(to + bytes - kBytes, from + bytes - kBytes);
+    }
+  };
+  if (some_missing) {
+    copy.template operator()<true, true>();
+  } else if (rows.prefetch) {
+    copy.template operator()<true, false>();
+  } else {
+    copy.template operator()<false, false>();
+  }
+}
+
+void copy_long_rows(const Rows rows, int64_t bytes, int64_t to_stride, char* __restrict to) {
+  const int64_t ahead = std::clamp<int64_t>(4096 / bytes, 1, 24);
+  for (int64_t i = 0; i < rows.count; ++i, to += to_stride) {
+    if (rows.offsets[i] < 0) {
+      std::memset(to, 0, bytes);
+      continue;
+    }
+    const char *from = rows.at(i), *later = rows.at(i + ahead);
+    move<kCacheLine>(to, from);
+    __builtin_prefetch(later);
+    // Stores that straddle cache lines are slow, so the middle of the row follows the result.
+    int64_t at = kCacheLine - reinterpret_cast<uintptr_t>(to) % kCacheLine;
+    for (; at < bytes - kCacheLine; at += kCacheLine) {
+      __builtin_prefetch(later + at);
+      move<kCacheLine>(to + at, from + at);
+    }
+    __builtin_prefetch(later + bytes - kCacheLine);
+    __builtin_prefetch(later + bytes - 1);
+    move<kCacheLine>(to + bytes - kCacheLine, from + bytes - kCacheLine);
+  }
+}
+
+// Calls body<P>() for the largest power of two P <= min(bytes, kMost).
+template <int kMost, class Body>
+void with_power_of_two(int64_t bytes, Body&& body) {
+  if constexpr (kMost > 1) {
+    if (bytes < kMost) return with_power_of_two<kMost / 2>(bytes, body);
+  }
+  body.template operator()<kMost>();
+}
+
+void copy_contiguous_rows(const Rows& rows, bool some_missing, int64_t bytes, char* to) {
+  if (bytes > 2 * kCacheLine) return copy_long_rows(rows, bytes, bytes, to);
+  with_power_of_two<kCacheLine>(bytes, [&]<int kBytes> {
+    if (bytes == kBytes) return copy_short_rows<kBytes, true>(rows, some_missing, bytes, to);
+    copy_short_rows<kBytes, false>(rows, some_missing, bytes, to);
+  });
+}
+
+// Copies a few columns of every row at a time. In a transposed table, rows then share the cache
+// lines and pages of those columns.
+template <int kBytes>
+void copy_strided_rows(const Rows rows, const Layout& row, int64_t columns, char* __restrict to) {
+  const int64_t width = row.count(), step = row.inner_stride() * kBytes;
+  for (int64_t column = 0; column < width; column += columns) {
+    const int64_t count = std::min(columns, width - column);
+    row.for_each_run(column, count, [&](int64_t start, int64_t done, int64_t length) {
+      for (int64_t i = 0; i < rows.count; ++i) {
+        char* run = to + (i * width + column + done) * kBytes;
+        if (rows.offsets[i] < 0) {
+          std::memset(run, 0, length * kBytes);
+          continue;
+        }
+        const char* from = rows.at(i) + start * kBytes;
+        prefetch(rows.at(i + 8) + start * kBytes, std::min<int64_t>(length * step, 256));
+        for (int64_t at = 0; at < length; ++at) move<kBytes>(run + at * kBytes, from + at * step);
+      }
+    });
+  }
+}
+
+}  // namespace
+
+bool gather(const Selection& selection, const void* array, int64_t element_bytes, void* result) {
+  // The trailing axes along which the index is constant form a row.
+  const auto axes = selection.axes;
+  size_t split = axes.size();
+  while (split > 0 && (axes[split - 1].index_stride == 0 || axes[split - 1].size == 1)) --split;
+  const Locator locator(selection, axes.first(split));
+  const Layout row = layout_of<&SelectionAxis::array_stride>(axes.subspan(split));
+  const int64_t count = locator.base.count(), row_bytes = row.count() * element_bytes;
+  const int shift = std::countr_zero<uint64_t>(element_bytes);
+  const int64_t reach =
+      selection.rule.size * selection.axis_stride + locator.base.offset_of(count - 1);
+  const bool far = reach > kCachedBytes >> shift;
+
+  std::atomic<bool> accepted = true;
+  const auto for_each_block = [&](int64_t begin, int64_t end, const auto& copy) {
+    int64_t offsets[kBlock + kMaxAhead];
+    for (; begin < end; begin += kBlock) {
+      const int64_t length = std::min(kBlock, end - begin);
+      const Found found = locator.locate(begin, length, offsets);
+      if (found == Found::kRefused) accepted = false;
+      std::fill_n(offsets + length, kMaxAhead, offsets[length - 1]);
+      copy(Rows{static_cast<const char*>(array), offsets, length, shift, far}, found != Found::kAll,
+           static_cast<char*>(result) + begin * row_bytes);
+    }
+  };
+
+  if (row.is_contiguous() && row_bytes > 4 * kBytesPerThread && count < 4 * thread_count()) {
+    parallel_for(row_bytes / kCacheLine, grain_for(kCacheLine), [&](int64_t begin, int64_t end) {
+      const int64_t first = begin * kCacheLine;
+      const int64_t last = end == row_bytes / kCacheLine ? row_bytes : end * kCacheLine;
+      for_each_block(0, count, [&](Rows rows, bool, char* to) {
+        rows.array += first;
+        copy_long_rows(rows, last - first, row_bytes, to + first);
+      });
+    });
+    return accepted;
+  }
+  parallel_for(count, grain_for(row_bytes + (far ? 64 : 16)), [&](int64_t begin, int64_t end) {
+    for_each_block(begin, end, [&](const Rows& rows, bool some_missing, char* to) {
+      if (row.is_contiguous()) return copy_contiguous_rows(rows, some_missing, row_bytes, to);
+      const bool transposed = row.inner_stride() > selection.axis_stride;
+      with_power_of_two<16>(element_bytes, [&]<int kBytes> {
+        copy_strided_rows<kBytes>(rows, row, transposed ? 16 : row.count(), to);
+      });
+    });
+  });
+  return accepted;
+}
+
+}  // namespace tlo
