@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from torch_lookup_ops import backends
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "portable"])
+def backend(request, monkeypatch):
+    """Runs a test once on each implementation of the primitives."""
+    monkeypatch.setitem(backends.BY_DEVICE, "cpu", getattr(backends, request.param))
+    return request.param
+
+
+@pytest.fixture
+def threads():
+    """Gives torch.set_num_threads, and undoes its effect."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    # The caches do not see changes to an operator's Python derivatives.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        yield
+    torch.compiler.reset()

@@ -1,0 +1,18 @@
+"""Fast, exact embedding lookup, take_along_axis and einsum for PyTorch."""
+
+from . import nn, optim
+from .gradients.row_grad import RowGrad
+from .ops.bag import embedding_bag
+from .ops.lookup import embedding_lookup
+from .ops.take import take_along_axis
+from .ops.validate import validate
+
+__all__ = [
+    "RowGrad",
+    "embedding_bag",
+    "embedding_lookup",
+    "nn",
+    "optim",
+    "take_along_axis",
+    "validate",
+]

@@ -1,0 +1,154 @@
+"""Every private torch name that the package uses, so that a torch upgrade is checked here."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "OpOverload",
+    "SingleLevelFunction",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+_C: Any = torch._C
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_is_compiling = torch.compiler.is_dynamo_compiling
+_is_jit_tracing = _C._is_tracing
+_transforms_active = _C._are_functorch_transforms_active
+# Also true for sparse and meta tensors, and under any dispatch mode.
+_is_subclass_like = _C._dispatch_isTensorSubclassLike
+
+no_torch_function = _C._disabled_torch_function_impl
+make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
+never_compiled: Any = torch._disable_dynamo  # Unlike compiler.disable, imports Dynamo lazily.
+AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+TO_COPY = torch.ops.aten._to_copy.default
+
+
+def is_eager(first: object, second: object) -> bool:
+    """Whether both are ordinary tensors that no tracer, mode or transform is watching."""
+    return (
+        not _is_compiling()
+        and type(first) in _PLAIN_TYPES
+        and type(second) in _PLAIN_TYPES
+        and forward_ad._current_level < 0
+        and not (
+            _is_subclass_like(first)
+            or _is_subclass_like(second)
+            or _transforms_active()
+            or _is_jit_tracing()
+        )
+    )
+
+
+def holds_data(tensor: Tensor) -> bool:
+    """Whether the tensor's values can be read now, rather than being traced or batched."""
+    return (
+        not _is_compiling()
+        and type(tensor) in _PLAIN_TYPES
+        and not tensor.is_meta
+        and forward_ad._current_level < 0
+        and not _transforms_active()
+        and not _C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not _C._functorch.is_legacy_batchedtensor(tensor)
+        and not torch._is_functional_tensor(tensor)
+        and _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is None
+    )
+
+
+def is_being_compiled(tensor: Tensor) -> bool:
+    """Whether this is a tensor of the graph that AOTAutograd traces, outside any torch.func."""
+    return isinstance(tensor, FunctionalTensor) and not _transforms_active()
+
+
+def may_have_tangents() -> bool:
+    return forward_ad._current_level >= 0 or _transforms_active()
+
+
+def unpack_dual(value: Any) -> tuple[Any, Tensor | None]:
+    if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
+        primal, tangent = forward_ad.unpack_dual(value, level=0)
+        if tangent is not None:
+            return primal, tangent
+    return value, None
+
+
+def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    return torch._make_dual(primal, tangent, 0)
+
+
+@contextlib.contextmanager
+def reverse_mode_only() -> Iterator[None]:
+    """Lets a SingleLevelFunction without a jvp run under torch.func and on dual tensors."""
+    with enable_single_level_autograd_function(), forward_ad._set_fwd_grad_enabled(False):
+        yield
+
+
+def below_autograd(op: OpOverload, keyset: Any) -> Callable[..., Any]:
+    """`op` without this level's autograd. Outer torch.func levels keep today's grad modes."""
+    backward, forward = torch.is_grad_enabled(), _C._is_fwd_grad_enabled()
+
+    def call(*args: Any) -> Any:
+        with (
+            torch.set_grad_enabled(backward),
+            forward_ad._set_fwd_grad_enabled(forward),
+            _C._AutoDispatchBelowAutograd(),
+        ):
+            return op.redispatch(keyset & _C._after_autograd_keyset, *args)
+
+    return call
+
+
+def fastest_call(op: OpOverload) -> Callable[..., Any]:
+    """`op` without the search for __torch_function__, which is a tenth of a small call."""
+    return functools.partial(_C._dispatch_call_boxed, op._handle)
+
+
+def defaults_of(op: OpOverload) -> tuple[Any, ...]:
+    return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def aliased_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """The arguments that `op` may write to or return a view of."""
+    names = [argument.name for argument in op._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    undeclared = op.namespace != "aten"  # Collectives write to their arguments without saying so.
+    return tree_leaves(
+        [given.get(arg.name) for arg in op._schema.arguments if arg.alias_info or undeclared]
+    )
+
+
+def coo_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The first index and the values of each entry, without coalescing them."""
+    return tensor._indices()[0], tensor._values()
+
+
+def has_views(tensor: Tensor) -> bool:
+    """Whether another tensor shares this one's storage."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) > 2  # `tensor` and `storage` hold it.
+
+
+def same_raggedness(nested: Any, values: Tensor) -> Tensor:
+    """A jagged tensor of `values` whose ragged axis torch recognises as that of `nested`."""
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets_lengths
+
+    return nested_view_from_values_offsets_lengths(
+        values,
+        nested.offsets(),
+        nested.lengths(),
+        ragged_idx=nested._ragged_idx,
+        min_seqlen=nested._maybe_min_seqlen,
+        max_seqlen=nested._maybe_max_seqlen,
+    )

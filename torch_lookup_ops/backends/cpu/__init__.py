@@ -1,0 +1,6 @@
+"""The primitives of types.Backend on the C++ kernels."""
+
+from .bags import *
+from .calls import INSTRUCTION_SET as INSTRUCTION_SET
+from .row_sums import *
+from .select import *

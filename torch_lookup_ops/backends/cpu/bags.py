@@ -1,0 +1,39 @@
+"""Pooling, and its transpose."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from ..types import Bags, RowSums
+from .calls import bag_arguments, native, rule_arguments, summable
+
+_bag_sum = native("bag_sum")
+_bag_max = native("bag_max")
+_bag_dots = native("bag_dots")
+_stack_ids = native("stack_ids")
+_bag_groups = native("bag_groups")
+
+
+def bag_sum(table: Tensor, weights: Tensor | None, mean: bool, bags: Bags) -> Tensor:
+    return _bag_sum(table, summable(weights, table), mean, *bag_arguments(bags))
+
+
+def bag_max(
+    table: Tensor, weights: Tensor | None, with_winners: bool, bags: Bags
+) -> tuple[Tensor, Tensor]:
+    return _bag_max(table, summable(weights, table), with_winners, *bag_arguments(bags))
+
+
+def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
+    return _bag_dots(table, summable(vectors, table), *bag_arguments(bags))
+
+
+def stack_ids(bags: Bags, sizes: Sequence[int]) -> Tensor:
+    return _stack_ids(*bag_arguments(bags)[:2], sizes, *rule_arguments(bags)[1:])
+
+
+def group(values: Tensor, weights: Tensor | None, bags: Bags, rows: int) -> RowSums:
+    distinct, starts, sources, grouped = _bag_groups(
+        rows, summable(weights, values), *bag_arguments(bags)
+    )
+    return RowSums(distinct, starts, sources, None if weights is None else grouped, values)

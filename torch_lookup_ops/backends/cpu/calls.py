@@ -1,0 +1,37 @@
+"""How Python values become the arguments of the compiled kernels."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._compat import fastest_call
+from ...indexing import POLICIES
+from ..types import Bags, accumulator_of
+from . import library
+
+INSTRUCTION_SET = library.load()
+ABSENT = torch.empty(0, dtype=torch.float32, device="cpu")
+
+_REGISTRATIONS = torch.library.Library("torch_lookup_ops_cpu", "IMPL")
+
+
+def native(name: str) -> Callable[..., Any]:
+    """A kernel from csrc/binding. Derivatives belong to the operators that call it."""
+    _REGISTRATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    return fastest_call(getattr(torch.ops.torch_lookup_ops_cpu, name).default)
+
+
+def rule_arguments(bags: Bags) -> tuple[int, int, bool, int]:
+    return bags.row_offset, POLICIES[bags.out_of_range], bags.padding is not None, bags.padding or 0
+
+
+def bag_arguments(bags: Bags) -> tuple[Any, ...]:
+    if bags.starts is None:
+        return bags.ids, ABSENT, bags.total, bags.ids.shape[-1], *rule_arguments(bags)
+    return bags.ids, bags.starts.contiguous(), bags.total, -1, *rule_arguments(bags)
+
+
+def summable(tensor: Tensor | None, beside: Tensor) -> Tensor:
+    return ABSENT if tensor is None else tensor.to(accumulator_of(beside.dtype)).contiguous()

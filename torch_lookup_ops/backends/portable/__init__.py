@@ -1,0 +1,5 @@
+"""The primitives of types.Backend in plain torch, for devices without kernels of ours."""
+
+from .bags import *
+from .row_sums import *
+from .select import *

@@ -1,0 +1,157 @@
+"""The plain data that passes between operators and backends, and what a backend provides."""
+
+import enum
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+
+def accumulator_of(dtype: torch.dtype) -> torch.dtype:
+    """The real dtype in which values of `dtype` are summed."""
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+class Bags(NamedTuple):
+    """Ids cut into bags: along their last axis, or at `starts`, which ends with their number."""
+
+    ids: Tensor
+    starts: Tensor | None = None
+    row_offset: int = 0
+    out_of_range: str = "error"
+    padding: int | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.ids.shape[:-1]) if self.starts is None else (self.starts.shape[0] - 1,)
+
+    @property
+    def total(self) -> int:
+        return math.prod(self.shape)
+
+
+class RowSums(NamedTuple):
+    """A table's gradient, as bags over the transposed index.
+
+    Row `rows[g]` is the sum of `weights[e] * values[sources[e]]` for `e` from `starts[g]` up to
+    `starts[g + 1]`. `rows` is strictly increasing, and `values` is a real matrix.
+    """
+
+    rows: Tensor
+    starts: Tensor
+    sources: Tensor
+    weights: Tensor | None
+    values: Tensor
+
+    @classmethod
+    def of_rows(cls, rows: Tensor, values: Tensor) -> "RowSums":
+        """The gradient whose row `rows[g]` is `values[g]`."""
+        starts = torch.arange(rows.shape[0] + 1, device=rows.device)
+        return cls(rows, starts, starts[:-1], None, values)
+
+
+class Rule(enum.IntEnum):
+    SGD = 0
+    ADAGRAD = 1
+    ROWWISE_ADAGRAD = 2
+    ADAMW = 3
+
+
+class Update(NamedTuple):
+    """One optimizer step. With gradient g (negated to `maximize`), weights w and state m, v:
+
+    SGD      g += weight_decay * w;  m = beta1 * m + gain * g;  w -= lr * m
+    Adagrad  g += weight_decay * w;  v += g^2 (row-wise: its mean);  w -= lr * g / (sqrt(v) + eps)
+    AdamW    m = beta1 * m + gain * g;  v = beta2 * v + (1 - beta2) * g^2
+             w = (1 - weight_decay) * w - lr * m / (sqrt(v) * correction + eps)
+
+    SGD without state uses g for m. AdamW with a third state keeps the largest v there, and uses it.
+    `seed` drives the stochastic rounding of half-precision weights.
+    """
+
+    rule: Rule
+    lr: float
+    weight_decay: float
+    eps: float = 0.0
+    beta1: float = 0.0
+    beta2: float = 0.0
+    gain: float = 0.0
+    correction: float = 1.0
+    maximize: bool = False
+    nesterov: bool = False
+    seed: int = 0
+
+
+class Backend(Protocol):
+    """The primitives that all operators are built from.
+
+    Operators have checked shapes, dtypes and options. A backend checks data: it raises a bare
+    IndexError for a refused index or ValueError for bad `starts`, and the operator explains it.
+    Results are contiguous. In the bag primitives, tables and values are matrices of FLOAT_DTYPES.
+    """
+
+    def lookup(self, table: Tensor, ids: Tensor, row_offset: int, out_of_range: str) -> Tensor: ...
+
+    def lookup_into(
+        self, table: Tensor, ids: Tensor, row_offset: int, out_of_range: str, out: Tensor
+    ) -> bool:
+        """Writes straight into `out`, or returns False having written nothing."""
+
+    def lookup_transpose(self, values: Tensor, bags: Bags, rows: int) -> Tensor:
+        """A table of `rows` rows, each the sum of the `values` of its id. Bags hold one id each."""
+
+    def take(
+        self, x: Tensor, indices: Tensor, axis: int, broadcast: bool, out_of_range: str
+    ) -> Tensor: ...
+
+    def take_into(
+        self, x: Tensor, indices: Tensor, axis: int, broadcast: bool, out_of_range: str, out: Tensor
+    ) -> bool: ...
+
+    def take_transpose(
+        self,
+        values: Tensor,
+        indices: Tensor,
+        shape: Sequence[int],
+        axis: int,
+        broadcast: bool,
+        out_of_range: str,
+    ) -> Tensor: ...
+
+    def bag_sum(self, table: Tensor, weights: Tensor | None, mean: bool, bags: Bags) -> Tensor: ...
+
+    def bag_max(
+        self, table: Tensor, weights: Tensor | None, with_winners: bool, bags: Bags
+    ) -> tuple[Tensor, Tensor]:
+        """The maxima, and the flat entry that each came from (-1 for none; no rows if unwanted)."""
+
+    def bag_dots(self, table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
+        """Each entry's row times its bag's vector, flat and in the accumulator dtype."""
+
+    def stack_ids(self, bags: Bags, sizes: Sequence[int]) -> Tensor:
+        """Rows of the matrix that stacks tables of these `sizes`; bag b is in table b % tables.
+
+        Padded ids are [samples, tables, length]. A missing id gives -1 and padding sum(sizes).
+        A negative `bags.padding` counts back from the end of each table.
+        """
+
+    def group(self, values: Tensor, weights: Tensor | None, bags: Bags, rows: int) -> RowSums:
+        """The gradient of bag_sum for upstream `values`. It shares no memory but `values`."""
+
+    def sums_compact(self, sums: RowSums) -> Tensor:
+        """One row per group, in the accumulator dtype."""
+
+    def sums_norm(self, sums: RowSums) -> Tensor:
+        """The Euclidean norm of the whole gradient."""
+
+    def sums_dense(self, sums: RowSums, rows: int, dtype: torch.dtype) -> Tensor: ...
+
+    def sums_update(
+        self, sums: RowSums, table: Tensor, states: Sequence[Tensor], update: Update
+    ) -> None:
+        """Applies `update` to the rows of `sums`. The table is real, of any rank and strides."""
+
+    def empty_table(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Uninitialised memory that suits reads of random rows."""

@@ -1,0 +1,1 @@
+"""Gradients that store only the rows that were looked up."""

@@ -1,0 +1,1 @@
+"""One file per operator: its function, schema, shape rule, derivatives and vmap rule."""

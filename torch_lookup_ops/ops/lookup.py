@@ -1,0 +1,146 @@
+"""embedding_lookup: the rows of a table that ids name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._compat import is_eager, same_raggedness
+from ..backends import BY_DEVICE, backend_for, cpu
+from ..backends.types import Bags
+from ..checks import check_is_tensor
+from ..gradients.layouts import GRAD_LAYOUTS, check_grad_layout, layout_for_graph
+from ..indexing import POLICIES, bad_id_error, check_table_and_ids, padding_id
+from .bag_products import bag_sum, table_gradient
+from .operator import LIBRARY, Operator, Spec, define_composite
+from .out import write_out
+
+_NAME = "embedding_lookup"
+_ARGUMENTS = (
+    "Tensor table, Tensor ids, SymInt row_offset=0, str out_of_range='error', "
+    "SymInt? padding_idx=None, str grad_layout='dense', bool scale_grad_by_freq=False"
+)
+
+
+def embedding_lookup(
+    table: Tensor,
+    ids: Tensor,
+    *,
+    row_offset: int = 0,
+    out_of_range: str = "error",
+    padding_idx: int | None = None,
+    grad_layout: str = "dense",
+    scale_grad_by_freq: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Returns the rows of `table` that `ids` name, with shape `ids.shape + table.shape[1:]`.
+
+    Args:
+        table: A tensor of rank 1 or more, of any dtype and strides.
+        ids: Integers of any dtype, rank and strides, or a jagged nested tensor of them.
+        row_offset: The id of the table's first row.
+        out_of_range: What other ids give: "error", "zero", "clamp" or "wrap".
+        padding_idx: An id that gets no gradient. A negative one counts back from the table's end.
+        grad_layout: What arrives in `table.grad`: "dense", "rows" (a RowGrad) or "coo".
+        scale_grad_by_freq: Divides each row's gradient by the number of times it was looked up.
+        out: A tensor to write the result to, for inference.
+    """
+    if (
+        is_eager(table, ids)
+        and out is None
+        and table.is_cpu
+        and not (table.requires_grad and torch.is_grad_enabled())
+        and BY_DEVICE["cpu"] is cpu
+    ):
+        # The kernel refuses every bad call, so a small one can leave the checks until it fails.
+        try:
+            if grad_layout in GRAD_LAYOUTS and (
+                padding_idx is None or padding_idx in range(row_offset, row_offset + table.shape[0])
+            ):
+                return cpu.lookup_kernel(table, ids, row_offset, POLICIES[out_of_range])
+        except Exception:
+            pass
+    check_is_tensor(_NAME, table=table, ids=ids)
+    layout = layout_for_graph(grad_layout, table)
+    options = (row_offset, out_of_range, padding_idx, layout, scale_grad_by_freq)
+    if out is not None:
+        return _lookup_out(table, ids, *options, out=out)
+    if isinstance(ids, Tensor) and ids.is_nested:
+        return _lookup_jagged(table, ids, *options)
+    return lookup(table, ids, *options)
+
+
+def _as_bags(table: Tensor | Spec, ids: Tensor, row_offset: int, policy: str, padding: Any) -> Bags:
+    """For derivatives, a lookup is a sum over bags of one id."""
+    padding = padding_id(_NAME, padding, table.shape[0], row_offset, policy)
+    return Bags(ids.unsqueeze(-1), None, row_offset, policy, padding)
+
+
+class EmbeddingLookup(Operator):
+    schema = f"embedding_lookup({_ARGUMENTS}) -> Tensor"
+
+    def check(
+        self,
+        table: Tensor,
+        ids: Tensor,
+        row_offset: int,
+        out_of_range: str,
+        padding_idx: int | None,
+        grad_layout: str,
+        by_frequency: bool,
+    ) -> Sequence[int]:
+        check_table_and_ids(_NAME, table, ids, row_offset, out_of_range)
+        padding_id(_NAME, padding_idx, table.shape[0], row_offset, out_of_range)
+        check_grad_layout(_NAME, grad_layout)
+        return (*ids.shape, *table.shape[1:])
+
+    def compute(self, table: Tensor, ids: Tensor, row_offset: int, policy: str, *_: Any) -> Tensor:
+        return backend_for(table).lookup(table, ids, row_offset, policy)
+
+    def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
+        table, ids, row_offset = args[:3]
+        if isinstance(error, IndexError):
+            return bad_id_error(_NAME, ids, table.shape[0], row_offset)
+        return error
+
+    def backward(
+        self, grad: Tensor, needs: Sequence[bool], table: Spec, *args: Any
+    ) -> list[Tensor]:
+        return [table_gradient(grad, None, table, args[4:], _as_bags(table, *args[:4]))]
+
+    def jvp(self, tangents: Sequence[Any], result: Tensor, *args: Any) -> Tensor:
+        bags = _as_bags(*args[:5])
+        if bags.padding is None:
+            return self(tangents[0], *args[1:])
+        return bag_sum(tangents[0], None, False, *args[5:], *bags)
+
+    def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        table, ids, *options = args
+        if dims[0] is None:
+            return self(*args), dims[1]
+        if dims[1] is None and table.dim() > 1:
+            return self(table.movedim(dims[0], 1), ids, *options), ids.dim()
+        return super().vmap(size, dims, *args)
+
+
+lookup = EmbeddingLookup()
+
+
+def _lookup_out(table: Tensor, ids: Tensor, *options: Any, out: Tensor) -> Tensor:
+    def compute_into(table: Tensor, ids: Tensor, row_offset: int, policy: str, *_: Any) -> bool:
+        return backend_for(table).lookup_into(table, ids, row_offset, policy, out)
+
+    return write_out(_NAME, lookup, compute_into, out, *lookup.all_arguments(table, ids, *options))
+
+
+def _lookup_jagged(table: Tensor, ids: Any, *options: Any) -> Tensor:
+    if ids.layout != torch.jagged or not ids.is_nested or table.is_nested:
+        raise TypeError(f"{_NAME}: only ids may be nested, and they must have layout=torch.jagged.")
+    return same_raggedness(ids, lookup(*lookup.all_arguments(table, ids.values(), *options)))
+
+
+define_composite(
+    f"embedding_lookup.out({_ARGUMENTS}, *, Tensor(a!) out) -> Tensor(a!)", _lookup_out
+)
+LIBRARY.impl(lookup.op, _lookup_jagged, "AutogradNestedTensor")

@@ -1,0 +1,192 @@
+"""Makes an operator a full member of PyTorch: dispatcher, fake tensors, autograd and vmap."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from .._compat import OpOverload, is_eager
+
+NAMESPACE = "torch_lookup_ops"
+LIBRARY = torch.library.Library(NAMESPACE, "DEF")
+
+
+class Spec(NamedTuple):
+    """What backward is told of a tensor whose values it does not need."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+def define(schema: str) -> OpOverload:
+    name, _, overload = schema.partition("(")[0].partition(".")
+    LIBRARY.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    return getattr(getattr(getattr(torch.ops, NAMESPACE), name), overload or "default")
+
+
+def define_composite(schema: str, function: Callable[..., Any]) -> OpOverload:
+    """Registers an operator that `function` expresses in other operators."""
+    op = define(schema)
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
+        LIBRARY.impl(op, function, key)
+    return op
+
+
+def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    """For vmap rules: the tensor with the batch as its first axis, expanded if it has none."""
+    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+class Operator:
+    """Subclass this and make one instance, which registers the operator and calls it.
+
+    Every method gets all of the schema's arguments, by position. Only the first result is
+    differentiable. The defaults of `save` and `jvp` suit an operator that is linear in each of its
+    `differentiable` arguments.
+    """
+
+    schema: ClassVar[str]
+    differentiable: ClassVar[tuple[int, ...]] = (0,)
+
+    # Raises for bad shapes, dtypes and options, and returns the result's shape.
+    check: Callable[..., Sequence[int]]
+    # Computes the result of checked arguments on their backend.
+    compute: Callable[..., Any]
+    # (grad, which arguments need one, *what `save` returned) -> gradients of the first arguments.
+    backward: Callable[..., Sequence[Tensor | None]]
+
+    def __init__(self) -> None:
+        self.op = define(self.schema)
+        self._defaults = _compat.defaults_of(self.op)
+        self._function = self._make_function()
+        kernel = self._with_defaults(self._run)
+        LIBRARY.impl(self.op, kernel, "CompositeExplicitAutograd")
+        LIBRARY.impl(self.op, self._autograd_kernel, "Autograd", with_keyset=True)
+        torch.library.register_fake(self.op, self._with_defaults(self.fake), lib=LIBRARY)
+        torch.library.register_vmap(self.op, self._vmap_kernel, lib=LIBRARY)
+
+    def __call__(self, *args: Any) -> Any:
+        """Ordinary eager calls skip the dispatcher, which would call back into Python twice."""
+        return self._call_eagerly(args) if self._all_eager(args) else self.op(*args)
+
+    def fake(self, *args: Any) -> Any:
+        shape = self.check(*args)
+        return args[0].new_empty(shape)
+
+    def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
+        """Turns a backend's bare refusal of the data into an error that names the cause."""
+        return error
+
+    def save(self, needs: Sequence[bool], result: Any, *args: Any) -> Sequence[Any]:
+        """What backward gets. A factor's values matter only to the other factors' gradients."""
+        saved = list(args)
+        wanted = sum([needs[at] for at in self.differentiable])
+        for at in self.differentiable:
+            if args[at] is not None and wanted == needs[at]:
+                saved[at] = Spec(args[at].shape, args[at].dtype)
+        return saved
+
+    def jvp(self, tangents: Sequence[Tensor | None], result: Any, *args: Any) -> Tensor:
+        terms = [
+            self(*args[:at], tangent, *args[at + 1 :])
+            for at, tangent in enumerate(tangents)
+            if tangent is not None
+        ]
+        return sum(terms[1:], terms[0])
+
+    def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
+        """Returns the result and its batch axis. Subclasses leave their rare cases to this loop."""
+        results = [
+            self(*(a if d is None else a.select(d, i) for a, d in zip(args, dims, strict=True)))
+            for i in range(size)
+        ]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+
+    def all_arguments(self, *args: Any) -> tuple[Any, ...]:
+        """The dispatcher leaves out trailing arguments that have their default values."""
+        return args + self._defaults[len(args) :]
+
+    def run(self, compute: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return compute(*args)
+        except (IndexError, ValueError) as error:
+            raise self.explain(error, *args) from None
+
+    def _run(self, *args: Any) -> Any:
+        self.check(*args)
+        return self.run(self.compute, *args)
+
+    def _with_defaults(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args: method(*self.all_arguments(*args))
+
+    def _all_eager(self, args: Sequence[Any]) -> bool:
+        for other in args[1:]:
+            if isinstance(other, (Tensor, torch.fx.Proxy)) and not is_eager(args[0], other):
+                return False
+        return is_eager(args[0], args[0])
+
+    def _needs_grad(self, args: Sequence[Any]) -> bool:
+        if torch.is_grad_enabled():
+            for at in self.differentiable:
+                if args[at] is not None and args[at].requires_grad:
+                    return True
+        return False
+
+    def _call_eagerly(self, args: Sequence[Any]) -> Any:
+        return (
+            self._function.apply(*args, self._run) if self._needs_grad(args) else self._run(*args)
+        )
+
+    def _autograd_kernel(self, keyset: Any, *args: Any) -> Any:
+        args = self.all_arguments(*args)
+        if self._all_eager(args):
+            return self._call_eagerly(args)
+        call = _compat.below_autograd(self.op, keyset)
+        if self._needs_grad(args):
+            with _compat.reverse_mode_only():
+                result = self._function.apply(*args, call)
+        else:
+            result = call(*args)
+        return self._with_tangent(result, args) if _compat.may_have_tangents() else result
+
+    def _with_tangent(self, result: Any, args: Sequence[Any]) -> Any:
+        # Not autograd.Function.jvp: torch turns forward mode off in there, so that a second
+        # forward derivative would silently be zero.
+        primals, tangents = zip(*map(_compat.unpack_dual, args), strict=True)
+        if all(tangent is None for tangent in tangents):
+            return result
+        tangent = self.jvp(tangents, result, *primals)
+        if isinstance(result, Tensor):
+            return _compat.make_dual(result, tangent)
+        return _compat.make_dual(result[0], tangent), *result[1:]
+
+    def _vmap_kernel(self, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
+        missing = self._defaults[len(args) :]
+        axes = [dim if isinstance(dim, int) else None for dim in dims] + [None] * len(missing)
+        return self.vmap(info.batch_size, axes, *args, *missing)
+
+    def _make_function(self) -> Any:
+        def forward(ctx: Any, *args: Any) -> Any:
+            result = args[-1](*args[:-1])
+            saved = list(self.save(ctx.needs_input_grad, result, *args[:-1]))
+            places = [at for at, value in enumerate(saved) if isinstance(value, Tensor)]
+            ctx.save_for_backward(*[saved[at] for at in places])
+            for at in places:
+                saved[at] = None
+            ctx.others = saved, places
+            return result
+
+        def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
+            others, places = ctx.others
+            saved, needs = others.copy(), ctx.needs_input_grad
+            for at, tensor in zip(places, ctx.saved_tensors, strict=True):
+                saved[at] = tensor
+            grads = self.backward(grad, needs, *saved)
+            return (*grads, *[None] * (len(needs) - len(grads)))
+
+        members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        return type(type(self).__name__, (_compat.SingleLevelFunction,), members)
