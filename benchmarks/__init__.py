@@ -1,0 +1,1 @@
+"""Benchmarks. Run them with `make bench`; docs/performance.md gives the method and the figures."""
