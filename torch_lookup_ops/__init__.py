@@ -3,6 +3,7 @@
 from . import nn, optim
 from .gradients.row_grad import RowGrad
 from .ops.bag import embedding_bag
+from .ops.log_softmax import log_softmax_take
 from .ops.lookup import embedding_lookup
 from .ops.take import take_along_axis
 from .ops.validate import validate
@@ -11,6 +12,7 @@ __all__ = [
     "RowGrad",
     "embedding_bag",
     "embedding_lookup",
+    "log_softmax_take",
     "nn",
     "optim",
     "take_along_axis",

@@ -52,6 +52,14 @@ class RowSums(NamedTuple):
         return cls(rows, starts, starts[:-1], None, values)
 
 
+class Labels(NamedTuple):
+    """For logits [*positions, classes], the `indices` [*positions, k] of the classes to score."""
+
+    indices: Tensor
+    temperature: float
+    ignore_index: int
+
+
 class Rule(enum.IntEnum):
     SGD = 0
     ADAGRAD = 1
@@ -152,6 +160,21 @@ class Backend(Protocol):
         self, sums: RowSums, table: Tensor, states: Sequence[Tensor], update: Update
     ) -> None:
         """Applies `update` to the rows of `sums`. The table is real, of any rank and strides."""
+
+    def log_softmax_take(self, logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
+        """Log-probabilities [*positions, k] and norms [*positions, 2], in the accumulator dtype.
+
+        The norms are the largest logit and log(sum(exp((logit - largest) / temperature))). Ignored
+        labels give 0, as do the norms of a position that has no others. Any strides are allowed.
+        """
+
+    def log_softmax_gradient(
+        self, logits: Tensor, labels: Labels, upstream: Tensor, norms: Tensor, out: Tensor
+    ) -> None:
+        """Fills `out`, which is like the logits but for its strides. Each element is rounded once.
+
+        A position whose labels are all ignored gets zeros, whatever its logits and `upstream`.
+        """
 
     def empty_table(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Uninitialised memory that suits reads of random rows."""

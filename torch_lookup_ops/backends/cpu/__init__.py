@@ -2,5 +2,6 @@
 
 from .bags import *
 from .calls import INSTRUCTION_SET as INSTRUCTION_SET
+from .log_softmax import *
 from .row_sums import *
 from .select import *

@@ -1,5 +1,6 @@
 """The primitives of types.Backend in plain torch, for devices without kernels of ours."""
 
 from .bags import *
+from .log_softmax import *
 from .row_sums import *
 from .select import *
