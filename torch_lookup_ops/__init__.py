@@ -3,6 +3,7 @@
 from . import nn, optim
 from .gradients.row_grad import RowGrad
 from .ops.bag import embedding_bag
+from .ops.einsum import einsum
 from .ops.log_softmax import log_softmax_take
 from .ops.lookup import embedding_lookup
 from .ops.take import take_along_axis
@@ -10,6 +11,7 @@ from .ops.validate import validate
 
 __all__ = [
     "RowGrad",
+    "einsum",
     "embedding_bag",
     "embedding_lookup",
     "log_softmax_take",

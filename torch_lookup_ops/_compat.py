@@ -72,6 +72,41 @@ def is_being_compiled(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor) and not _transforms_active()
 
 
+def is_known(condition: Any) -> bool:
+    """A condition on sizes, taken as false if it depends on data that is being traced."""
+    if isinstance(condition, bool):
+        return condition
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def may_hold(condition: Any) -> bool:
+    """A condition on sizes, left to a check at run time if it depends on traced data."""
+    if isinstance(condition, bool):
+        return condition
+    if is_known(torch.sym_not(condition)):
+        return False
+    torch._check(condition)
+    return True
+
+
+def size_hint(size: Any) -> int:
+    """The value that a symbolic size has while it is traced, or a guess, without a guard."""
+    if isinstance(size, int):
+        return size
+    return 64 if size.node.hint is None else int(size.node.hint)
+
+
+is_autocast_on: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Any = _C._DisableAutocast
+
+
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T` on oneDNN, which torch's own float32 products do not use on x86."""
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, None, "none", [], "")
+
+
 def may_have_tangents() -> bool:
     return forward_ad._current_level >= 0 or _transforms_active()
 

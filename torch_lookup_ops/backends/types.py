@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -92,6 +92,13 @@ class Update(NamedTuple):
     seed: int = 0
 
 
+class Engine(NamedTuple):
+    """Computes one step of an einsum from its operands. Printed plans show the name."""
+
+    name: str
+    run: Callable[..., Tensor]
+
+
 class Backend(Protocol):
     """The primitives that all operators are built from.
 
@@ -175,6 +182,11 @@ class Backend(Protocol):
 
         A position whose labels are all ignored gets zeros, whatever its logits and `upstream`.
         """
+
+    def contraction(
+        self, inputs: Sequence[str], output: str, sizes: Mapping[str, int], dtype: torch.dtype
+    ) -> Engine:
+        """Chooses how to compute a step of an einsum. The choice is cached."""
 
     def empty_table(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Uninitialised memory that suits reads of random rows."""

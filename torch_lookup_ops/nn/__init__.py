@@ -1,7 +1,8 @@
 """Modules around the operators."""
 
 from .collection import EmbeddingBagCollection
+from .einsum import Einsum
 from .embedding import Embedding, EmbeddingBag
 from .take import TakeAlongAxis
 
-__all__ = ["Embedding", "EmbeddingBag", "EmbeddingBagCollection", "TakeAlongAxis"]
+__all__ = ["Einsum", "Embedding", "EmbeddingBag", "EmbeddingBagCollection", "TakeAlongAxis"]

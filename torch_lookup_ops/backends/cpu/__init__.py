@@ -2,6 +2,7 @@
 
 from .bags import *
 from .calls import INSTRUCTION_SET as INSTRUCTION_SET
+from .contract import *
 from .log_softmax import *
 from .row_sums import *
 from .select import *

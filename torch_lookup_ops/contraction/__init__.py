@@ -1,0 +1,1 @@
+"""einsum apart from PyTorch's machinery: parse, order, plan, and execute in plain torch."""

@@ -1,0 +1,37 @@
+"""The dtype of an einsum's result."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from ..checks import FLOAT_DTYPES, INDEX_DTYPES
+from .parse import refusal
+from .plan import Plan
+
+_SUPPORTED = frozenset([*FLOAT_DTYPES, *INDEX_DTYPES, torch.complex64, torch.complex128])
+
+
+def promoted(equation: str, dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    """A bool operand may be a mask on the others, but there is no sum of bools alone."""
+    try:
+        dtype = functools.reduce(torch.promote_types, dtypes)
+    except RuntimeError:
+        dtype = None
+    if dtype is None or dtype not in _SUPPORTED:
+        names = " and ".join(map(str, dict.fromkeys(dtypes)))
+        need = "an integer dtype, float16, bfloat16, float32, float64, complex64 or complex128"
+        raise TypeError(*refusal(equation, f"operands of {names} do not promote to {need}").args)
+    return dtype
+
+
+def autocast_dtype(dtype: torch.dtype, device_type: str, plan: Plan) -> torch.dtype:
+    """What autocast makes of `dtype`. On the CPU it leaves torch.einsum's plain sums alone."""
+    if (
+        dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and torch.amp.is_autocast_available(device_type)
+        and torch.is_autocast_enabled(device_type)
+        and (device_type != "cpu" or plan.sums_products)
+    ):
+        return torch.get_autocast_dtype(device_type)
+    return dtype
