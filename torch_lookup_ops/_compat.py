@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ __all__ = [
     "tree_map_only",
 ]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _is_compiling = torch.compiler.is_dynamo_compiling
@@ -34,6 +35,16 @@ make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 never_compiled: Any = torch._disable_dynamo  # Unlike compiler.disable, imports Dynamo lazily.
 AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 TO_COPY = torch.ops.aten._to_copy.default
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """For code that torch calls back, which Dynamo would otherwise compile frame by frame when
+    backward() is called inside a compiled function. Unlike compiler.disable, this is free to call.
+    """
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_eager(first: object, second: object) -> bool:

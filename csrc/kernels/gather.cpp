@@ -1,7 +1,5 @@
 #include "kernels/gather.h"
 
-#include <bit>
-
 #include "runtime/threads.h"
 
 namespace tlo {
@@ -11,17 +9,18 @@ constexpr int64_t kMaxAhead = 64;
 // An array this small stays in the second-level cache, where prefetching only costs time.
 constexpr int64_t kCachedBytes = 512 << 10;
 
-// The rows of one block. `offsets` has kMaxAhead readable entries past `count`.
+// The most that is read ahead in order, for the same reason.
+constexpr int64_t kSliceBytes = 64 << 10;
+
+// The rows of one block. `offsets` are in bytes, with kMaxAhead readable entries past `count`.
 struct Rows {
   const char* array;
   const int64_t* offsets;
   int64_t count;
-  int shift;  // From elements to bytes.
   bool prefetch;
 
   const char* at(int64_t i) const {
-    return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(array) +
-                                         (offsets[i] << shift));
+    return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(array) + offsets[i]);
   }
 };
 
@@ -74,7 +73,7 @@ void copy_long_rows(const Rows rows, int64_t bytes, int64_t to_stride, char* __r
     // Stores that straddle cache lines are slow, so the middle of the row follows the result.
     int64_t at = kCacheLine - reinterpret_cast<uintptr_t>(to) % kCacheLine;
     for (; at < bytes - kCacheLine; at += kCacheLine) {
-      __builtin_prefetch(later + at);
+      if (rows.prefetch) __builtin_prefetch(later + at);
       move<kCacheLine>(to + at, from + at);
     }
     __builtin_prefetch(later + bytes - kCacheLine);
@@ -122,6 +121,49 @@ void copy_strided_rows(const Rows rows, const Layout& row, int64_t columns, char
   }
 }
 
+// Elements that are in the cache cost less to copy than their indices do to resolve. This tests
+// and copies in one loop, and gives up at the first index that is not simply within its slice.
+template <int kBytes, class Index>
+bool copy_near_elements(const Locator& locator, const char* array, int64_t begin, int64_t count,
+                        char* to) {
+  const Layout& layout = locator.indices.layout;
+  const uint64_t size = locator.indices.rule.size;
+  bool plain = true;
+  layout.for_each_run(begin, count, [&](int64_t first, int64_t before, int64_t indices) {
+    locator.base.for_each_run(begin + before, indices, [&](int64_t start, int64_t done, int64_t n) {
+      const Index* from = static_cast<const Index*>(locator.indices.data) + first + done;
+      const char* slice = array + start;
+      char* __restrict run = to + (before + done) * kBytes;
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < n; ++i) {
+        const uint64_t index = from[i];
+        if (index >= size) [[unlikely]]
+          return void(plain = false);
+        move<kBytes>(run + i * kBytes, slice + index * kBytes);
+      }
+    });
+  });
+  return plain;
+}
+
+using CopyNear = bool (*)(const Locator&, const char*, int64_t, int64_t, char*);
+
+CopyNear near_copier(const Locator& locator, int64_t row_bytes) {
+  const Indices& indices = locator.indices;
+  const bool wide = indices.type == IndexType::kInt64;
+  if (locator.axis_stride != row_bytes || locator.base.inner_stride() != 0 ||
+      indices.layout.inner_stride() != 1 || indices.layout.inner_size() < 32 ||
+      indices.rule.offset != 0 || !(wide || indices.type == IndexType::kInt32)) {
+    return nullptr;
+  }
+  CopyNear copier = nullptr;
+  with_power_of_two<16>(row_bytes, [&]<int kBytes> {
+    if (row_bytes != kBytes) return;
+    copier = wide ? copy_near_elements<kBytes, int64_t> : copy_near_elements<kBytes, int32_t>;
+  });
+  return copier;
+}
+
 }  // namespace
 
 bool gather(const Selection& selection, const void* array, int64_t element_bytes, void* result) {
@@ -129,24 +171,37 @@ bool gather(const Selection& selection, const void* array, int64_t element_bytes
   const auto axes = selection.axes;
   size_t split = axes.size();
   while (split > 0 && (axes[split - 1].index_stride == 0 || axes[split - 1].size == 1)) --split;
-  const Locator locator(selection, axes.first(split));
+  const Locator locator(selection, axes.first(split), element_bytes);
   const Layout row = layout_of<&SelectionAxis::array_stride>(axes.subspan(split));
   const int64_t count = locator.base.count(), row_bytes = row.count() * element_bytes;
-  const int shift = std::countr_zero<uint64_t>(element_bytes);
-  const int64_t reach =
-      selection.rule.size * selection.axis_stride + locator.base.offset_of(count - 1);
-  const bool far = reach > kCachedBytes >> shift;
+  const int64_t slice = selection.rule.size * locator.axis_stride;
+  const int64_t reach = slice + locator.base.offset_of(count - 1);
+  const bool far = reach > kCachedBytes;
+  // Where most lines of one small slice after another are read, the array is fetched in order.
+  const bool sweeps = far && slice <= kSliceBytes && row_bytes <= 16 && reach / count <= 32;
+
+  const bool prefetches = far && !sweeps;
+  const CopyNear copy_near =
+      prefetches || !row.is_contiguous() ? nullptr : near_copier(locator, row_bytes);
+  const char* const source = static_cast<const char*>(array);
 
   std::atomic<bool> accepted = true;
   const auto for_each_block = [&](int64_t begin, int64_t end, const auto& copy) {
     int64_t offsets[kBlock + kMaxAhead];
-    for (; begin < end; begin += kBlock) {
+    const double pace = static_cast<double>(reach) / count;
+    for (bool all_plain = copy_near; begin < end; begin += kBlock) {
       const int64_t length = std::min(kBlock, end - begin);
+      char* const to = static_cast<char*>(result) + begin * row_bytes;
+      if (sweeps) {
+        const int64_t next = static_cast<int64_t>((begin + length) * pace) + slice;
+        if (next < reach)
+          prefetch(source + next, std::min<int64_t>(length * pace + 1, reach - next));
+      }
+      if (all_plain && (all_plain = copy_near(locator, source, begin, length, to))) continue;
       const Found found = locator.locate(begin, length, offsets);
       if (found == Found::kRefused) accepted = false;
       std::fill_n(offsets + length, kMaxAhead, offsets[length - 1]);
-      copy(Rows{static_cast<const char*>(array), offsets, length, shift, far}, found != Found::kAll,
-           static_cast<char*>(result) + begin * row_bytes);
+      copy(Rows{source, offsets, length, prefetches}, found != Found::kAll, to);
     }
   };
 

@@ -26,6 +26,8 @@ TLO_INLINE bool widen_run(const T* from, int64_t stride, int64_t count, uint64_t
   };
   if (stride == 1) {
     for (int64_t at = 0; at < count; ++at) widen(at, from[at]);
+    // The next indices arrive while the caller works on these.
+    if (count >= 64) prefetch(from + kBlock, std::min(count, kBlock) * sizeof(T));
   } else {
     for (int64_t at = 0; at < count; ++at) widen(at, from[at * stride]);
   }

@@ -161,7 +161,10 @@ class TileScatter {
     if (found == Found::kRefused) accepted_ = false;
     const int64_t stride = value_layout_.inner_stride();
     value_layout_.for_each_run(position, count, [&](int64_t start, int64_t done, int64_t length) {
-      if (stride == 1) return convert(values_ + start, values + done, length);
+      if (stride == 1) {
+        convert(values_ + start, values + done, length);
+        return prefetch(values_ + start + kBlock, length * sizeof(T));
+      }
       if (stride == 0) return void(std::fill_n(values + done, length, load<1>(values_ + start)[0]));
       for (int64_t at = 0; at < length; ++at)
         values[done + at] = load<1>(values_ + start + at * stride)[0];
@@ -172,6 +175,12 @@ class TileScatter {
     }
     const int64_t step = base.inner_stride();
     base.for_each_run(base_position, count, [&](int64_t start, int64_t done, int64_t length) {
+      if (step == 0 && columns == 1) {
+        Value* slice = sums + start;
+#pragma GCC unroll 4
+        for (int64_t at = done; at < done + length; ++at) slice[rows[at]] += values[at];
+        return;
+      }
       for (int64_t at = done; at < done + length; ++at, start += step) {
         sums[start + rows[at] * columns] += values[at];
       }

@@ -26,23 +26,23 @@ struct Selection {
 };
 
 template <int64_t SelectionAxis::* kStride>
-Layout layout_of(std::span<const SelectionAxis> axes) {
+Layout layout_of(std::span<const SelectionAxis> axes, int64_t scale = 1) {
   Layout layout;
-  for (const SelectionAxis& axis : axes) layout.append(axis.size, axis.*kStride);
+  for (const SelectionAxis& axis : axes) layout.append(axis.size, axis.*kStride * scale);
   return layout;
 }
 
-// Turns positions into offsets in the array.
+// Turns positions into offsets in the array, times `scale`.
 struct Locator {
   Indices indices;
   Layout base;
   int64_t axis_stride;
 
-  Locator(const Selection& selection, std::span<const SelectionAxis> axes)
+  Locator(const Selection& selection, std::span<const SelectionAxis> axes, int64_t scale = 1)
       : indices{selection.index_data, selection.index_type,
                 layout_of<&SelectionAxis::index_stride>(axes), selection.rule},
-        base(layout_of<&SelectionAxis::array_stride>(axes)),
-        axis_stride(selection.axis_stride) {}
+        base(layout_of<&SelectionAxis::array_stride>(axes, scale)),
+        axis_stride(selection.axis_stride * scale) {}
 
   // An offset is negative where the index names no row.
   TLO_INLINE Found locate(int64_t begin, int64_t count, int64_t* offsets) const {

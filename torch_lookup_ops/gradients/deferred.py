@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._compat import holds_data, make_wrapper_subclass, no_torch_function, tree_map_only
+from .._compat import (
+    hidden_from_dynamo,
+    holds_data,
+    make_wrapper_subclass,
+    no_torch_function,
+    tree_map_only,
+)
 from ..backends.types import Bags
 from .row_grad import RowGrad
 from .row_store import RowStore
@@ -102,6 +108,7 @@ class DeferredGradient(_Traceable):
         return names, (self.grad_layout, self.dtype, tuple(zip(fields, constants, strict=True)))
 
     @staticmethod
+    @hidden_from_dynamo
     def __tensor_unflatten__(tensors: dict[str, Tensor], meta: Any, shape: Any, _: Any) -> Tensor:
         grad_layout, dtype, fields = meta
         values: list[Any] = [tensors.get(name, constant) for name, constant in fields]

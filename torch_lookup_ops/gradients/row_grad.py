@@ -13,6 +13,7 @@ from .._compat import (
     TO_COPY,
     OpOverload,
     aliased_arguments,
+    hidden_from_dynamo,
     make_wrapper_subclass,
     no_torch_function,
     tree_map_only,
@@ -89,6 +90,7 @@ class RowGrad(Tensor):
         return self.to_dense()
 
     @classmethod
+    @hidden_from_dynamo
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         handler = _HANDLERS.get(op)

@@ -9,11 +9,11 @@ from torch import Tensor
 from .._compat import is_eager, same_raggedness
 from ..backends import BY_DEVICE, backend_for, cpu
 from ..backends.types import Bags
-from ..checks import check_is_tensor
+from ..checks import FLOAT_DTYPES, check_is_tensor
 from ..gradients.layouts import GRAD_LAYOUTS, check_grad_layout, layout_for_graph
 from ..indexing import POLICIES, bad_id_error, check_table_and_ids, padding_id
 from .bag_products import bag_sum, table_gradient
-from .operator import LIBRARY, Operator, Spec, define_composite
+from .operator import LIBRARY, REFUSALS, Operator, Spec, define_composite, is_final
 from .out import write_out
 
 _NAME = "embedding_lookup"
@@ -46,21 +46,12 @@ def embedding_lookup(
         scale_grad_by_freq: Divides each row's gradient by the number of times it was looked up.
         out: A tensor to write the result to, for inference.
     """
-    if (
-        is_eager(table, ids)
-        and out is None
-        and table.is_cpu
-        and not (table.requires_grad and torch.is_grad_enabled())
-        and BY_DEVICE["cpu"] is cpu
-    ):
-        # The kernel refuses every bad call, so a small one can leave the checks until it fails.
-        try:
-            if grad_layout in GRAD_LAYOUTS and (
-                padding_idx is None or padding_idx in range(row_offset, row_offset + table.shape[0])
-            ):
-                return cpu.lookup_kernel(table, ids, row_offset, POLICIES[out_of_range])
-        except Exception:
-            pass
+    if out is None:
+        result = lookup.shortcut(
+            table, ids, row_offset, out_of_range, padding_idx, grad_layout, scale_grad_by_freq
+        )
+        if result is not None:
+            return result
     check_is_tensor(_NAME, table=table, ids=ids)
     layout = layout_for_graph(grad_layout, table)
     options = (row_offset, out_of_range, padding_idx, layout, scale_grad_by_freq)
@@ -72,9 +63,13 @@ def embedding_lookup(
 
 
 def _as_bags(table: Tensor | Spec, ids: Tensor, row_offset: int, policy: str, padding: Any) -> Bags:
-    """For derivatives, a lookup is a sum over bags of one id."""
     padding = padding_id(_NAME, padding, table.shape[0], row_offset, policy)
-    return Bags(ids.unsqueeze(-1), None, row_offset, policy, padding)
+    return Bags(ids, None, row_offset, policy, padding)
+
+
+def _one_bag_per_id(bags: Bags) -> Bags:
+    """For derivatives, a lookup is a sum over bags of one id."""
+    return Bags(bags.ids.unsqueeze(-1), *bags[1:])
 
 
 class EmbeddingLookup(Operator):
@@ -98,6 +93,36 @@ class EmbeddingLookup(Operator):
     def compute(self, table: Tensor, ids: Tensor, row_offset: int, policy: str, *_: Any) -> Tensor:
         return backend_for(table).lookup(table, ids, row_offset, policy)
 
+    def shortcut(  # type: ignore[override]
+        self,
+        table: Tensor,
+        ids: Tensor,
+        row_offset: int = 0,
+        policy: str = "error",
+        padding: int | None = None,
+        layout: str = "dense",
+        by_frequency: bool = False,
+    ) -> Tensor | None:
+        if not (is_eager(table, ids) and table.is_cpu and BY_DEVICE["cpu"] is cpu):
+            return None
+        # The kernel refuses every bad call, so the checks can wait until it does.
+        try:
+            if layout not in GRAD_LAYOUTS or not (
+                padding is None
+                or (
+                    type(padding) is int
+                    and 0 <= padding - row_offset < table.shape[0]
+                    and padding >= 0
+                )
+            ):
+                return None
+            if table.requires_grad and torch.is_grad_enabled():
+                options = (row_offset, policy, padding, layout, by_frequency)
+                return self.function.apply(table, ids, *options, self.compute)
+            return cpu.lookup_kernel(table, ids, row_offset, POLICIES[policy])
+        except REFUSALS:
+            return None
+
     def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
         table, ids, row_offset = args[:3]
         if isinstance(error, IndexError):
@@ -105,15 +130,18 @@ class EmbeddingLookup(Operator):
         return error
 
     def backward(
-        self, grad: Tensor, needs: Sequence[bool], table: Spec, *args: Any
+        self, grad: Tensor, needs: Sequence[bool], table: Spec, ids: Tensor, *args: Any
     ) -> list[Tensor]:
-        return [table_gradient(grad, None, table, args[4:], _as_bags(table, *args[:4]))]
+        bags, options = _as_bags(table, ids, *args[:3]), args[3:]
+        if options == ("dense", False) and grad.dtype in FLOAT_DTYPES and is_final(grad, ids):
+            return [backend_for(grad).lookup_transpose(grad, bags, table.shape[0])]
+        return [table_gradient(grad, None, table, options, _one_bag_per_id(bags))]
 
     def jvp(self, tangents: Sequence[Any], result: Tensor, *args: Any) -> Tensor:
         bags = _as_bags(*args[:5])
         if bags.padding is None:
             return self(tangents[0], *args[1:])
-        return bag_sum(tangents[0], None, False, *args[5:], *bags)
+        return bag_sum(tangents[0], None, False, *args[5:], *_one_bag_per_id(bags))
 
     def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         table, ids, *options = args

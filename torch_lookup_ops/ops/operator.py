@@ -1,19 +1,25 @@
 """Makes an operator a full member of PyTorch: dispatcher, fake tensors, autograd and vmap."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from .. import _compat
-from .._compat import OpOverload, is_eager
+from .._compat import OpOverload, hidden_from_dynamo, is_eager
 
 NAMESPACE = "torch_lookup_ops"
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
+# What a kernel, or the conversion of its arguments, raises for a bad call.
+REFUSALS = (LookupError, TypeError, ValueError, RuntimeError)
+# Checking for these first is quicker than isinstance(value, Tensor).
+_OPTION_TYPES = frozenset({int, bool, float, str, type(None)})
 
 
-class Spec(NamedTuple):
+@dataclass(slots=True)
+class Spec:
     """What backward is told of a tensor whose values it does not need."""
 
     shape: torch.Size
@@ -32,6 +38,11 @@ def define_composite(schema: str, function: Callable[..., Any]) -> OpOverload:
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
         LIBRARY.impl(op, function, key)
     return op
+
+
+def is_final(grad: Tensor, other: Tensor) -> bool:
+    """Whether backward may call a backend directly, since nothing records what it does."""
+    return not torch.is_grad_enabled() and is_eager(grad, other)
 
 
 def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
@@ -60,7 +71,7 @@ class Operator:
     def __init__(self) -> None:
         self.op = define(self.schema)
         self._defaults = _compat.defaults_of(self.op)
-        self._function = self._make_function()
+        self.function = self._make_function()
         kernel = self._with_defaults(self._run)
         LIBRARY.impl(self.op, kernel, "CompositeExplicitAutograd")
         LIBRARY.impl(self.op, self._autograd_kernel, "Autograd", with_keyset=True)
@@ -75,6 +86,10 @@ class Operator:
         shape = self.check(*args)
         return args[0].new_empty(shape)
 
+    def shortcut(self, *args: Any) -> Tensor | None:
+        """May compute a common call without `check`. Trailing defaults can be missing."""
+        return None
+
     def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
         """Turns a backend's bare refusal of the data into an error that names the cause."""
         return error
@@ -82,7 +97,7 @@ class Operator:
     def save(self, needs: Sequence[bool], result: Any, *args: Any) -> Sequence[Any]:
         """What backward gets. A factor's values matter only to the other factors' gradients."""
         saved = list(args)
-        wanted = sum([needs[at] for at in self.differentiable])
+        wanted = needs.count(True)
         for at in self.differentiable:
             if args[at] is not None and wanted == needs[at]:
                 saved[at] = Spec(args[at].shape, args[at].dtype)
@@ -121,13 +136,16 @@ class Operator:
         return self.run(self.compute, *args)
 
     def _with_defaults(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args: method(*self.all_arguments(*args))
+        return hidden_from_dynamo(lambda *args: method(*self.all_arguments(*args)))
 
     def _all_eager(self, args: Sequence[Any]) -> bool:
+        last = args[0]
         for other in args[1:]:
-            if isinstance(other, (Tensor, torch.fx.Proxy)) and not is_eager(args[0], other):
-                return False
-        return is_eager(args[0], args[0])
+            if type(other) not in _OPTION_TYPES and isinstance(other, (Tensor, torch.fx.Proxy)):
+                if last is not args[0] and not is_eager(last, last):
+                    return False
+                last = other
+        return is_eager(args[0], last)
 
     def _needs_grad(self, args: Sequence[Any]) -> bool:
         if torch.is_grad_enabled():
@@ -137,18 +155,19 @@ class Operator:
         return False
 
     def _call_eagerly(self, args: Sequence[Any]) -> Any:
-        return (
-            self._function.apply(*args, self._run) if self._needs_grad(args) else self._run(*args)
-        )
+        return self.function.apply(*args, self._run) if self._needs_grad(args) else self._run(*args)
 
+    @hidden_from_dynamo
     def _autograd_kernel(self, keyset: Any, *args: Any) -> Any:
+        if (result := self.shortcut(*args)) is not None:
+            return result
         args = self.all_arguments(*args)
         if self._all_eager(args):
             return self._call_eagerly(args)
         call = _compat.below_autograd(self.op, keyset)
         if self._needs_grad(args):
             with _compat.reverse_mode_only():
-                result = self._function.apply(*args, call)
+                result = self.function.apply(*args, call)
         else:
             result = call(*args)
         return self._with_tangent(result, args) if _compat.may_have_tangents() else result
@@ -170,16 +189,23 @@ class Operator:
         return self.vmap(info.batch_size, axes, *args, *missing)
 
     def _make_function(self) -> Any:
+        """An autograd function of the operator's arguments, then a callable that computes it."""
+
         def forward(ctx: Any, *args: Any) -> Any:
-            result = args[-1](*args[:-1])
-            saved = list(self.save(ctx.needs_input_grad, result, *args[:-1]))
-            places = [at for at, value in enumerate(saved) if isinstance(value, Tensor)]
-            ctx.save_for_backward(*[saved[at] for at in places])
-            for at in places:
-                saved[at] = None
+            call, args = args[-1], args[:-1]
+            result = call(*args)
+            saved = list(self.save(ctx.needs_input_grad, result, *args))
+            places, tensors = [], []
+            for at, value in enumerate(saved):
+                if type(value) not in _OPTION_TYPES and isinstance(value, Tensor):
+                    places.append(at)
+                    tensors.append(value)
+                    saved[at] = None
+            ctx.save_for_backward(*tensors)
             ctx.others = saved, places
             return result
 
+        @hidden_from_dynamo
         def backward(ctx: Any, grad: Tensor, *unused: Tensor) -> tuple[Tensor | None, ...]:
             others, places = ctx.others
             saved, needs = others.copy(), ctx.needs_input_grad

@@ -18,7 +18,7 @@ from ..checks import (
     check_shape,
 )
 from ..indexing import MISSING, POLICIES, first_marked, resolve
-from .operator import Operator, Spec, batch_first, define_composite
+from .operator import REFUSALS, Operator, Spec, batch_first, define_composite, is_final
 from .out import write_out
 
 _NAME = "take_along_axis"
@@ -45,19 +45,10 @@ def take_along_axis(
         out_of_range: What other indices give: "error", "zero", "clamp" or "wrap".
         out: A tensor to write the result to, for inference.
     """
-    if (
-        is_eager(x, indices)
-        and out is None
-        and x.is_cpu
-        and not (x.requires_grad and torch.is_grad_enabled())
-        and axis is not None
-        and BY_DEVICE["cpu"] is cpu
-    ):
-        # As in embedding_lookup, the checks can wait until the kernel refuses the call.
-        try:
-            return cpu.take_kernel(x, indices, axis, broadcast, POLICIES[out_of_range])
-        except Exception:
-            pass
+    if out is None:
+        result = take.shortcut(x, indices, axis, broadcast, out_of_range)
+        if result is not None:
+            return result
     check_is_tensor(_NAME, x=x, indices=indices)
     if out is not None:
         return _take_out(x, indices, axis, broadcast, out_of_range, out=out)
@@ -124,6 +115,24 @@ class TakeAlongAxis(Operator):
     def compute(self, *args: Any) -> Tensor:
         return backend_for(args[0]).take(*_flattened(*args))
 
+    def shortcut(  # type: ignore[override]
+        self,
+        x: Tensor,
+        indices: Tensor,
+        axis: Any = -1,
+        broadcast: bool = True,
+        policy: str = "error",
+    ) -> Tensor | None:
+        if not (is_eager(x, indices) and x.is_cpu and BY_DEVICE["cpu"] is cpu) or axis is None:
+            return None
+        # As in embedding_lookup, the checks can wait until the kernel refuses the call.
+        try:
+            if x.requires_grad and torch.is_grad_enabled():
+                return self.function.apply(x, indices, axis, broadcast, policy, cpu.take)
+            return cpu.take_kernel(x, indices, axis, broadcast, POLICIES[policy])
+        except REFUSALS:
+            return None
+
     def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
         if not isinstance(error, IndexError):
             return error
@@ -138,9 +147,10 @@ class TakeAlongAxis(Operator):
     def backward(
         self, grad: Tensor, needs: Sequence[bool], x: Spec, indices: Tensor, axis: Any, *rest: Any
     ) -> list[Tensor]:
+        transpose = take_transpose.compute if is_final(grad, indices) else take_transpose
         if axis is not None:
-            return [take_transpose(grad, indices, x.shape, axis, *rest)]
-        flat = take_transpose(grad, indices.reshape(-1), [x.shape.numel()], 0, *rest)
+            return [transpose(grad, indices, x.shape, axis, *rest)]
+        flat = transpose(grad, indices.reshape(-1), [x.shape.numel()], 0, *rest)
         return [flat.view(x.shape)]
 
     def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
