@@ -8,8 +8,11 @@ from .ops.log_softmax import log_softmax_take
 from .ops.lookup import embedding_lookup
 from .ops.take import take_along_axis
 from .ops.validate import validate
+from .quantized.quantize import quantize
+from .quantized.table import QuantizedTable
 
 __all__ = [
+    "QuantizedTable",
     "RowGrad",
     "einsum",
     "embedding_bag",
@@ -17,6 +20,7 @@ __all__ = [
     "log_softmax_take",
     "nn",
     "optim",
+    "quantize",
     "take_along_axis",
     "validate",
 ]

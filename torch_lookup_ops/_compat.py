@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
 
 __all__ = [
     "OpOverload",
@@ -172,6 +172,21 @@ def aliased_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
     undeclared = op.namespace != "aten"  # Collectives write to their arguments without saying so.
     return tree_leaves(
         [given.get(arg.name) for arg in op._schema.arguments if arg.alias_info or undeclared]
+    )
+
+
+def register_container(
+    cls: type, take_apart: Callable[..., Any], put_together: Callable[..., Any], attribute: str
+) -> None:
+    """Lets torch.export and tree_map see the one tensor in a `cls`. Its other parts are JSON."""
+
+    def with_keys(value: Any) -> Any:
+        tensors, rest = take_apart(value)
+        return [(GetAttrKey(attribute), tensors[0])], rest
+
+    name = f"{cls.__module__}.{cls.__name__}"
+    register_pytree_node(
+        cls, take_apart, put_together, serialized_type_name=name, flatten_with_keys_fn=with_keys
     )
 
 

@@ -8,6 +8,21 @@ Table table_of(const View& matrix) {
           matrix.sizes[1], matrix.strides[1]};
 }
 
+Table table_of(const View& packed, int64_t width, int64_t bits, int64_t group_size, bool is_signed,
+               ScalarType dtype) {
+  require(0 <= width && width <= INT32_MAX && (bits == 8 || bits == 4) && group_size > 0,
+          "unknown coding");
+  const Coding coding{static_cast<int>(bits), is_signed << (bits - 1), group_size};
+  require(packed.dtype == aoti_torch_dtype_uint8() && packed.rank() == 2 &&
+              packed.sizes[1] == coding.row_bytes(width) &&
+              (packed.strides[1] == 1 || !packed.count),
+          "the packed rows do not fit their coding");
+  const FloatType type = dtype == ScalarType::Half       ? FloatType::kHalf
+                         : dtype == ScalarType::BFloat16 ? FloatType::kBFloat16
+                                                         : FloatType::kFloat32;
+  return {packed.data, type, Layout(packed.sizes[0], packed.strides[0]), width, 1, coding};
+}
+
 bool rises(const int64_t* values, int64_t count, int64_t last, bool strictly) {
   if (count == 0) return true;
   std::atomic<bool> rising = values[0] >= 0 && values[count - 1] <= last;

@@ -9,6 +9,10 @@ namespace tlo {
 
 Table table_of(const View& matrix);
 
+// The fields of Coding in torch_lookup_ops/backends/coding.py follow the packed rows.
+Table table_of(const View& packed, int64_t width, int64_t bits, int64_t group_size, bool is_signed,
+               ScalarType dtype);
+
 // Bags of `length` entries each, or if that is negative, bags that start at `starts`.
 Segments segments_of(const View& ids, const View& starts, int64_t count, int64_t length);
 

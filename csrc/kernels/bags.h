@@ -1,6 +1,8 @@
-// Bags of indices into a table of float rows: what pooling, and every gradient, works on.
+// Bags of indices into a table of float or quantized rows: what pooling, and every gradient, works
+// on.
 #pragma once
 
+#include "kernels/code_reader.h"
 #include "kernels/resolve.h"
 #include "runtime/threads.h"
 
@@ -12,6 +14,7 @@ struct Table {
   Layout rows;
   int64_t width;
   int64_t column_stride;
+  Coding coding = {};  // If the table is quantized, `type` is that of results, and never double.
 };
 
 // Cuts a list of entries into bags: at `starts` (count + 1 of them), or else every `length`.
@@ -78,6 +81,11 @@ struct RowReader {
     return load<N>(data + row_offset + (N == 1 ? column * column_stride : column));
   }
 
+  template <int N>
+  TLO_INLINE Vec<Value, N> read_times(Value weight, int64_t row_offset, int64_t column) const {
+    return weight * read<N>(row_offset, column);
+  }
+
   TLO_INLINE void prefetch_row(int64_t row_offset) const {
     prefetch(data + row_offset, prefetch_bytes);
   }
@@ -97,9 +105,20 @@ struct RowReader {
   }
 };
 
+template <class Body>
+decltype(auto) with_code_reader(const Table& table, Body&& body) {
+  const auto call = [&]<int kBits>() -> decltype(auto) {
+    return table.coding.group_size < table.width
+               ? body(CodeReader<kBits, true>(table.data, table.width, table.coding))
+               : body(CodeReader<kBits, false>(table.data, table.width, table.coding));
+  };
+  return table.coding.bits == 8 ? call.template operator()<8>() : call.template operator()<4>();
+}
+
 // Calls body(reader) with the reader for the table's stored type.
 template <class Body>
 decltype(auto) with_reader(const Table& table, Body&& body) {
+  if (table.coding.bits != 0) return with_code_reader(table, body);
   return dispatch(table.type, [&]<class T> { return body(RowReader<T>(table)); });
 }
 

@@ -34,7 +34,7 @@ void sum_panel(const Reader reader, const Block<Value>& block, int64_t first, in
       const Value weight = block.weights[i];
       reader.template prefetch_columns<N * K>(block.offsets[i + reader.ahead], column, columns);
       for (int k = 0; k < K; ++k)
-        totals[k] += weight * reader.template read<N>(offset, column_of(k));
+        totals[k] += reader.template read_times<N>(weight, offset, column_of(k));
     }
     for (int k = 0; k < K; ++k) store<N>(sums + column_of(k), totals[k]);
   }

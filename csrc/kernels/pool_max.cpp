@@ -7,12 +7,12 @@
 namespace tlo {
 namespace {
 
-template <bool kWinners, class T, class Reader>
+template <bool kWinners, class Reader>
 bool max_of_range(const Table& table, const Reader& reader, const Bags& bags, int64_t begin,
-                  int64_t end, T* result, int64_t* winners) {
+                  int64_t end, char* result, int64_t* winners) {
   using Value = typename Reader::Value;
   using Place = std::conditional_t<sizeof(Value) == 8, int64_t, int32_t>;
-  const int64_t width = table.width;
+  const int64_t width = table.width, row_bytes = width * size_of(table.type);
   const Segments& segments = bags.segments;
   const Buffer<Value> best_buffer(width);
   const Buffer<Place> place_buffer(width);
@@ -23,13 +23,16 @@ bool max_of_range(const Table& table, const Reader& reader, const Bags& bags, in
   int64_t open = begin - 1;  // The bag whose maximum `best` holds.
   const auto move_on_to = [&](int64_t bag) {
     if (open >= begin) {
-      convert(best, result + open * width, width);
+      dispatch(table.type, [&]<class T> {
+        if constexpr (std::is_same_v<Acc<T>, Value>) {
+          convert(best, reinterpret_cast<T*>(result + open * row_bytes), width);
+        }
+      });
       for (int64_t at = 0, start = segments.start(open); kWinners && at < width; ++at) {
         winners[open * width + at] = start + places[at];
       }
     }
-    std::memset(static_cast<void*>(result + (open + 1) * width), 0,
-                (bag - open - 1) * width * sizeof(T));
+    std::memset(result + (open + 1) * row_bytes, 0, (bag - open - 1) * row_bytes);
     if (kWinners) std::fill(winners + (open + 1) * width, winners + bag * width, -1);
     open = bag;
   };
@@ -68,13 +71,13 @@ bool max_of_range(const Table& table, const Reader& reader, const Bags& bags, in
 bool pool_max(const Table& table, const Bags& bags, void* result, int64_t* winners) {
   if (table.width == 0 || bags.segments.count == 0) return bags.ids.all_accepted();
   std::atomic<bool> accepted = true;
-  dispatch(table.type, [&]<class T> {
-    const RowReader<T> reader(table);
-    parallel_bags(bags.segments, table.width * sizeof(T), [&](int64_t begin, int64_t end) {
-      const auto run =
-          winners ? max_of_range<true, T, RowReader<T>> : max_of_range<false, T, RowReader<T>>;
-      if (!run(table, reader, bags, begin, end, static_cast<T*>(result), winners)) accepted = false;
-    });
+  with_reader(table, [&]<class Reader>(const Reader& reader) {
+    parallel_bags(
+        bags.segments, table.width * size_of(table.type), [&](int64_t begin, int64_t end) {
+          const auto run = winners ? max_of_range<true, Reader> : max_of_range<false, Reader>;
+          if (!run(table, reader, bags, begin, end, static_cast<char*>(result), winners))
+            accepted = false;
+        });
   });
   return accepted;
 }

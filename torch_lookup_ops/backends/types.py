@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .coding import Coding
+
 
 def accumulator_of(dtype: torch.dtype) -> torch.dtype:
     """The real dtype in which values of `dtype` are summed."""
@@ -144,6 +146,26 @@ class Backend(Protocol):
 
     def bag_dots(self, table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
         """Each entry's row times its bag's vector, flat and in the accumulator dtype."""
+
+    def quantized_lookup(
+        self, packed: Tensor, coding: Coding, ids: Tensor, row_offset: int, out_of_range: str
+    ) -> Tensor:
+        """`ids.shape + [width]` values, bit for bit those of Coding's formula.
+
+        The four quantized primitives compute in float32, and round once to `coding.dtype`. If that
+        is float64 they may return float32.
+        """
+
+    def quantized_sum(
+        self, packed: Tensor, coding: Coding, weights: Tensor | None, mean: bool, bags: Bags
+    ) -> Tensor: ...
+
+    def quantized_max(
+        self, packed: Tensor, coding: Coding, weights: Tensor | None, with_winners: bool, bags: Bags
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def quantized_dots(self, packed: Tensor, coding: Coding, vectors: Tensor, bags: Bags) -> Tensor:
+        """As bag_dots, always in float32."""
 
     def stack_ids(self, bags: Bags, sizes: Sequence[int]) -> Tensor:
         """Rows of the matrix that stacks tables of these `sizes`; bag b is in table b % tables.

@@ -19,6 +19,16 @@ def empty_table(rows: int, width: int, device: Any, dtype: torch.dtype | None) -
     return backend_for(like).empty_table((rows, width), like.dtype, like.device)
 
 
+def offsets_for(module: str, input: Tensor, offsets: Tensor | None) -> Tensor | None:
+    """The offsets that a bag module passes on. As in torch, nested ids bring their own."""
+    if isinstance(input, Tensor):
+        if input.is_nested:
+            return None
+        if offsets is None and input.dim() == 1:
+            raise ValueError(f"{module}: input has one axis, so it needs offsets.")
+    return offsets
+
+
 class _TableOptions(torch.nn.Module):
     """What both modules add to torch's. The class attributes are the defaults."""
 
@@ -210,11 +220,7 @@ class EmbeddingBag(_TableOptions, torch.nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if isinstance(input, Tensor):
-            if input.is_nested:
-                offsets = None  # As in torch, nested ids bring their own.
-            elif offsets is None and input.dim() == 1:
-                raise ValueError("EmbeddingBag: input has one axis, so it needs offsets.")
+        offsets = offsets_for("EmbeddingBag", input, offsets)
         if self.max_norm is not None:
             # Pooling no columns finds a bad call before any row is changed.
             self._pool(self.weight.detach()[:, :0], input, offsets, per_sample_weights)

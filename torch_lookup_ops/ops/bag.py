@@ -9,16 +9,18 @@ from ..backends.types import Bags
 from ..checks import check_choice, check_floats, check_is_tensor
 from ..gradients.layouts import check_grad_layout, layout_for_graph
 from ..indexing import check_table_and_ids, padding_id
+from ..quantized.table import QuantizedTable
 from .bag_max import bag_max
 from .bag_products import bag_sum
 from .bag_rules import NAME, starts_of
-from .operator import define_composite
+from .operator import Operator, define_composite
+from .quantized import format_of, quantized_max, quantized_sum, rows_tensor
 
 REDUCTIONS = ("sum", "mean", "max")
 
 
 def embedding_bag(
-    table: Tensor,
+    table: Tensor | QuantizedTable,
     ids: Tensor,
     offsets: Tensor | None = None,
     *,
@@ -34,7 +36,8 @@ def embedding_bag(
     """Reduces each bag of the rows that `ids` name, without storing those rows.
 
     Args:
-        table: A float32, float64, float16 or bfloat16 tensor of rank 1 or more.
+        table: A float32, float64, float16 or bfloat16 tensor of rank 1 or more, or a
+            QuantizedTable.
         ids: Bags along the last axis, one axis cut at `offsets`, or a jagged nested tensor.
         offsets: Where each bag starts. They begin at 0 and never decrease.
         reduce: "sum", "mean" or "max". An empty bag gives zeros.
@@ -44,7 +47,7 @@ def embedding_bag(
 
     The other arguments are those of embedding_lookup.
     """
-    check_is_tensor(NAME, table=table, ids=ids)
+    check_is_tensor(NAME, table=rows_tensor(table), ids=ids)
     if offsets is not None:
         check_is_tensor(NAME, offsets=offsets)
     if weights is not None:
@@ -82,7 +85,7 @@ def _unpack_jagged(ids: Any, offsets: Any, weights: Any) -> tuple[Tensor, Tensor
 
 
 def _embedding_bag(
-    table: Tensor,
+    table: Tensor | QuantizedTable,
     ids: Tensor,
     offsets: Tensor | None = None,
     *,
@@ -98,17 +101,24 @@ def _embedding_bag(
     if ids.is_nested:
         ids, offsets, weights = _unpack_jagged(ids, offsets, weights)
         include_last_offset = True
-    check_table_and_ids(NAME, table, ids, row_offset, out_of_range)
-    check_floats(NAME, "table", table)
+    data = rows_tensor(table)
+    check_table_and_ids(NAME, data, ids, row_offset, out_of_range)
     check_choice(NAME, "reduce", reduce, REDUCTIONS)
     check_grad_layout(NAME, grad_layout)
     padding = padding_id(NAME, padding_idx, table.shape[0], row_offset, out_of_range)
     starts = starts_of(NAME, ids, offsets, include_last_offset)
-    rest = (grad_layout, scale_grad_by_freq, *Bags(ids, starts, row_offset, out_of_range, padding))
+    bags = Bags(ids, starts, row_offset, out_of_range, padding)
+    summing: Operator
+    maximum: Operator
+    if isinstance(table, QuantizedTable):
+        summing, maximum, rest = quantized_sum, quantized_max, (*format_of(table), *bags)
+    else:
+        check_floats(NAME, "table", table)
+        summing, maximum, rest = bag_sum, bag_max, (grad_layout, scale_grad_by_freq, *bags)
     if reduce != "max":
-        return bag_sum(table, weights, reduce == "mean", *rest)
+        return summing(data, weights, reduce == "mean", *rest)
     trains = table.requires_grad or (weights is not None and weights.requires_grad)
-    return bag_max(table, weights, trains and torch.is_grad_enabled(), *rest)[0]
+    return maximum(data, weights, trains and torch.is_grad_enabled(), *rest)[0]
 
 
 _OP = define_composite(

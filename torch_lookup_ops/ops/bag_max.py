@@ -1,7 +1,7 @@
 """The maximum over each bag. Its derivatives are those of taking the winning entries."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from ..backends import backend_for
 from ..backends.matrices import as_matrix, from_summable
 from ..backends.types import Bags
 from ..checks import check_floats
-from .bag_products import GRADIENT_SCHEMA, bag_sum
+from .bag_products import GRADIENT_SCHEMA, BagSum, bag_sum
 from .bag_rules import BAGS_SCHEMA, NAME, BagOperator
 from .take import take, take_transpose
 
@@ -29,7 +29,8 @@ class BagMax(BagOperator):
         f"_bag_max(Tensor table, Tensor? weights, bool with_winners, {GRADIENT_SCHEMA}, "
         f"{BAGS_SCHEMA}) -> (Tensor, Tensor)"
     )
-    differentiable = (0, 1)
+    differentiable: ClassVar[tuple[int, ...]] = (0, 1)
+    summing: BagSum = bag_sum  # The sum over the same kind of table.
 
     def check(self, table: Tensor, weights: Tensor | None, *args: Any) -> Sequence[int]:
         check_floats(NAME, "table", table)
@@ -64,14 +65,16 @@ class BagMax(BagOperator):
     ) -> Sequence[Tensor | None]:
         weights, options = args[0], args[2:]
         ids = options[2]
-        shape = [ids.numel(), *table.shape[1:]]
+        shape = [ids.numel(), *winners.shape[1:]]
         per_entry = take_transpose(grad.reshape(winners.shape), winners, shape, 0, True, "zero")
-        grads = bag_sum.backward(per_entry, needs, table, *_one_bag_per_entry(weights, options))
+        grads = self.summing.backward(
+            per_entry, needs, table, *_one_bag_per_entry(weights, options)
+        )
         return grads[0], None if grads[1] is None else grads[1].reshape(ids.shape)
 
     def jvp(self, tangents: Sequence[Any], result: Any, *args: Any) -> Tensor:
         flat = [tangents[0], None if tangents[1] is None else tangents[1].reshape(-1, 1)]
-        per_entry = bag_sum.jvp(flat, None, args[0], *_one_bag_per_entry(args[1], args[3:]))
+        per_entry = self.summing.jvp(flat, None, args[0], *_one_bag_per_entry(args[1], args[3:]))
         return take(per_entry, self._winners(result, *args), 0, True, "zero").view(result[0].shape)
 
 

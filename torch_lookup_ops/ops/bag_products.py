@@ -5,7 +5,7 @@ factor: bag_sum gives one vector per bag, bag_dots one number per entry, bag_tra
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -54,6 +54,13 @@ def table_gradient(
     return bag_transpose(vectors, weights, rows, table.dtype, *bags)
 
 
+def mean_share(grad: Tensor, bags: Bags, rows: int) -> Tensor:
+    """The gradient of the bags' sums, given that of their means."""
+    counts = counts_of(bags, rows)
+    per_row = counts.reshape((*counts.shape, *[1] * (grad.dim() - len(bags.shape))))
+    return grad.to(accumulator_of(grad.dtype)) / per_row
+
+
 def with_batched_entries(size: int, dims: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
     """For vmap rules: the arguments with the batch first on the second factor and the ids."""
     batched = list(args)
@@ -68,7 +75,7 @@ class BagSum(BagOperator):
         f"_bag_sum(Tensor table, Tensor? weights, bool mean, {GRADIENT_SCHEMA}, {BAGS_SCHEMA})"
         " -> Tensor"
     )
-    differentiable = (0, 1)
+    differentiable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def check(self, table: Tensor, weights: Tensor | None, *args: Any) -> Sequence[int]:
         bags = Bags(*args[3:])
@@ -85,9 +92,7 @@ class BagSum(BagOperator):
     ) -> list[Tensor | None]:
         options, bags = args[:2], Bags(*args[2:])
         if mean:
-            counts = counts_of(bags, table.shape[0])
-            per_row = counts.reshape((*counts.shape, *[1] * (len(table.shape) - 1)))
-            grad = grad.to(accumulator_of(grad.dtype)) / per_row
+            grad = mean_share(grad, bags, table.shape[0])
         return [
             table_gradient(grad, weights, table, options, bags) if needs[0] else None,
             bag_dots(table, grad, *options, *bags).to(weights.dtype) if needs[1] else None,
@@ -103,7 +108,7 @@ class BagSum(BagOperator):
 
 class BagDots(BagOperator):
     schema = f"_bag_dots(Tensor table, Tensor vectors, {GRADIENT_SCHEMA}, {BAGS_SCHEMA}) -> Tensor"
-    differentiable = (0, 1)
+    differentiable: ClassVar[tuple[int, ...]] = (0, 1)
 
     def check(self, table: Tensor, vectors: Tensor, *args: Any) -> Sequence[int]:
         bags = Bags(*args[2:])

@@ -9,12 +9,14 @@ from torch import Tensor
 from .._compat import is_eager, same_raggedness
 from ..backends import BY_DEVICE, backend_for, cpu
 from ..backends.types import Bags
-from ..checks import FLOAT_DTYPES, check_is_tensor
+from ..checks import FLOAT_DTYPES, check_is_tensor, check_out
 from ..gradients.layouts import GRAD_LAYOUTS, check_grad_layout, layout_for_graph
 from ..indexing import POLICIES, bad_id_error, check_table_and_ids, padding_id
+from ..quantized.table import QuantizedTable
 from .bag_products import bag_sum, table_gradient
 from .operator import LIBRARY, REFUSALS, Operator, Spec, define_composite, is_final
 from .out import write_out
+from .quantized import format_of, lookup_shortcut, quantized_lookup
 
 _NAME = "embedding_lookup"
 _ARGUMENTS = (
@@ -24,7 +26,7 @@ _ARGUMENTS = (
 
 
 def embedding_lookup(
-    table: Tensor,
+    table: Tensor | QuantizedTable,
     ids: Tensor,
     *,
     row_offset: int = 0,
@@ -37,7 +39,7 @@ def embedding_lookup(
     """Returns the rows of `table` that `ids` name, with shape `ids.shape + table.shape[1:]`.
 
     Args:
-        table: A tensor of rank 1 or more, of any dtype and strides.
+        table: A tensor of rank 1 or more, of any dtype and strides, or a QuantizedTable.
         ids: Integers of any dtype, rank and strides, or a jagged nested tensor of them.
         row_offset: The id of the table's first row.
         out_of_range: What other ids give: "error", "zero", "clamp" or "wrap".
@@ -52,6 +54,10 @@ def embedding_lookup(
         )
         if result is not None:
             return result
+    if isinstance(table, QuantizedTable):
+        return _lookup_quantized(
+            table, ids, row_offset, out_of_range, padding_idx, grad_layout, out
+        )
     check_is_tensor(_NAME, table=table, ids=ids)
     layout = layout_for_graph(grad_layout, table)
     options = (row_offset, out_of_range, padding_idx, layout, scale_grad_by_freq)
@@ -95,7 +101,7 @@ class EmbeddingLookup(Operator):
 
     def shortcut(  # type: ignore[override]
         self,
-        table: Tensor,
+        table: Any,
         ids: Tensor,
         row_offset: int = 0,
         policy: str = "error",
@@ -162,10 +168,41 @@ def _lookup_out(table: Tensor, ids: Tensor, *options: Any, out: Tensor) -> Tenso
     return write_out(_NAME, lookup, compute_into, out, *lookup.all_arguments(table, ids, *options))
 
 
-def _lookup_jagged(table: Tensor, ids: Any, *options: Any) -> Tensor:
+def _jagged_values(table: Tensor, ids: Any) -> Tensor:
     if ids.layout != torch.jagged or not ids.is_nested or table.is_nested:
         raise TypeError(f"{_NAME}: only ids may be nested, and they must have layout=torch.jagged.")
-    return same_raggedness(ids, lookup(*lookup.all_arguments(table, ids.values(), *options)))
+    return ids.values()
+
+
+def _lookup_jagged(table: Tensor, ids: Any, *options: Any) -> Tensor:
+    values = _jagged_values(table, ids)
+    return same_raggedness(ids, lookup(*lookup.all_arguments(table, values, *options)))
+
+
+def _lookup_quantized(
+    table: QuantizedTable,
+    ids: Tensor,
+    row_offset: int,
+    policy: str,
+    padding_idx: int | None,
+    grad_layout: str,
+    out: Tensor | None,
+) -> Tensor:
+    if padding_idx is not None or grad_layout != "dense":  # Without a gradient, neither matters.
+        padding_id(_NAME, padding_idx, len(table), row_offset, policy)
+        check_grad_layout(_NAME, grad_layout)
+    rows = lookup_shortcut(table, ids, row_offset, policy)
+    if rows is None:
+        check_is_tensor(_NAME, ids=ids)
+        jagged = isinstance(ids, Tensor) and ids.is_nested
+        values = _jagged_values(table.packed, ids) if jagged else ids
+        rows = quantized_lookup(table.packed, values, *format_of(table), row_offset, policy)
+        rows = same_raggedness(ids, rows) if jagged else rows
+    if out is None:
+        return rows
+    check_is_tensor(_NAME, out=out)
+    check_out(_NAME, out, rows, rows.shape)
+    return out.copy_(rows)
 
 
 define_composite(

@@ -4,5 +4,6 @@ from .bags import *
 from .calls import INSTRUCTION_SET as INSTRUCTION_SET
 from .contract import *
 from .log_softmax import *
+from .quantized import *
 from .row_sums import *
 from .select import *

@@ -3,5 +3,6 @@
 from .bags import *
 from .contract import *
 from .log_softmax import *
+from .quantized import *
 from .row_sums import *
 from .select import *

@@ -1,0 +1,1 @@
+"""Tables of 8-bit or 4-bit codes: the type, how it is made, and how it is stored."""
