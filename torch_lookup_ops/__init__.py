@@ -1,5 +1,9 @@
 """Fast, exact embedding lookup, take_along_axis and einsum for PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import data_parallel as data_parallel
 from . import nn, optim
 from .gradients.row_grad import RowGrad
 from .ops.bag import embedding_bag
@@ -10,6 +14,9 @@ from .ops.take import take_along_axis
 from .ops.validate import validate
 from .quantized.quantize import quantize
 from .quantized.table import QuantizedTable
+
+if TYPE_CHECKING:
+    from . import distributed as distributed
 
 __all__ = [
     "QuantizedTable",
@@ -24,3 +31,9 @@ __all__ = [
     "take_along_axis",
     "validate",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "distributed":  # It is slow to import, and not every build of torch can.
+        return importlib.import_module(f"{__name__}.distributed")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

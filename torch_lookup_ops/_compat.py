@@ -213,3 +213,51 @@ def same_raggedness(nested: Any, values: Tensor) -> Tensor:
         min_seqlen=nested._maybe_min_seqlen,
         max_seqlen=nested._maybe_max_seqlen,
     )
+
+
+def distributed_like(model: Any, local: Tensor) -> Any:
+    """A DTensor laid out as `model`. DTensor.from_local takes a view, which fills in a RowGrad."""
+    return type(model)(local, model._spec, requires_grad=False)
+
+
+def dispatch_dtensors(op: OpOverload, function: Callable[..., Any]) -> None:
+    """Has `function` compute `op` for DTensors, in place of a sharding strategy."""
+    from torch.distributed.tensor import DTensor
+
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    handlers[op] = lambda _, args, kwargs: function(*args, **kwargs)
+
+
+def group_named(name: Any) -> Any:
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
+def timeout_of(group: Any, device_type: str) -> Any:
+    return group._get_backend(torch.device(device_type)).options._timeout
+
+
+def hide_from_fsdp(module: torch.nn.Module) -> None:
+    """fully_shard passes over a module that says it has its own kind of data parallelism."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, RegistryItem
+
+    setattr(module, REGISTRY_KEY, {"replicate": RegistryItem()})
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether ranks that ran out of data may be mimicking DDP's collectives, and no others."""
+    return ddp._join_config.enable
+
+
+def reduces_in_python(ddp: Any) -> bool:
+    return ddp._use_python_reducer
+
+
+def output_tensors(output: Any) -> list[Tensor]:
+    """The tensors that DDP finds in what a model returns."""
+    return list(torch.nn.parallel.distributed._find_tensors(output))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Runs `callback` when this backward pass ends, after DDP has written its gradients."""
+    queue = torch.autograd.Variable._execution_engine.queue_callback
+    queue(lambda: queue(callback))

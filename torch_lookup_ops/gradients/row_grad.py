@@ -77,11 +77,7 @@ class RowGrad(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if isinstance(value, RowGrad):
-            store = value.store
-        else:
-            store = RowStore(value.shape, value.dtype, value.device)
-            store.dense = value.detach()
+        store = value.store if isinstance(value, RowGrad) else RowStore.of_dense(value)
         Tensor.data.__set__(self, RowGrad(store))  # type: ignore[attr-defined]
         self.store = store
 
@@ -142,6 +138,12 @@ def _as_number(value: Any, grad: Tensor) -> float | None:
 @_handles(aten.detach.default, aten.alias.default)
 def _alias(op: OpOverload, grad: RowGrad) -> RowGrad:
     return RowGrad(grad.store)
+
+
+@_handles(aten.view.default)
+def _view(op: OpOverload, grad: RowGrad, shape: Any) -> Any:
+    """DTensor takes a view of the same shape whenever it wraps or unwraps a gradient."""
+    return RowGrad(grad.store) if tuple(shape) == grad.shape else NotImplemented
 
 
 @_handles(aten.clone.default)

@@ -46,6 +46,13 @@ class RowStore:
         store.add_transposed(values, None, Bags(rows.unsqueeze(1)))
         return store
 
+    @classmethod
+    def of_dense(cls, gradient: Tensor) -> "RowStore":
+        """Shares the tensor's memory. Its non-zero rows count as looked up."""
+        store = cls(gradient.shape, gradient.dtype, gradient.device)
+        store.dense = gradient.detach()
+        return store
+
     def copy(self) -> "RowStore":
         twin = copy.copy(self)
         twin.terms = list(self.terms)

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_eager, same_raggedness
+from .._compat import is_eager, never_compiled, same_raggedness
 from ..backends import BY_DEVICE, backend_for, cpu
 from ..backends.types import Bags
 from ..checks import FLOAT_DTYPES, check_is_tensor, check_out
 from ..gradients.layouts import GRAD_LAYOUTS, check_grad_layout, layout_for_graph
 from ..indexing import POLICIES, bad_id_error, check_table_and_ids, padding_id
 from ..quantized.table import QuantizedTable
+from ..shards import is_dtensor
 from .bag_products import bag_sum, table_gradient
 from .operator import LIBRARY, REFUSALS, Operator, Spec, define_composite, is_final
 from .out import write_out
@@ -59,6 +60,12 @@ def embedding_lookup(
             table, ids, row_offset, out_of_range, padding_idx, grad_layout, out
         )
     check_is_tensor(_NAME, table=table, ids=ids)
+    if is_dtensor(table) and out is None:
+        from . import lookup_sharded  # noqa: F401
+
+        if grad_layout != "dense":  # A graph cannot return a DTensor of rows.
+            options = (row_offset, out_of_range, padding_idx, grad_layout, scale_grad_by_freq)
+            return _lookup_uncompiled(table, ids, *options)
     layout = layout_for_graph(grad_layout, table)
     options = (row_offset, out_of_range, padding_idx, layout, scale_grad_by_freq)
     if out is not None:
@@ -157,8 +164,20 @@ class EmbeddingLookup(Operator):
             return self(table.movedim(dims[0], 1), ids, *options), ids.dim()
         return super().vmap(size, dims, *args)
 
+    def on_shards(self, *args: Any) -> Tensor | None:
+        if is_dtensor(args[0]) or is_dtensor(args[1]):
+            from .lookup_sharded import sharded_lookup
+
+            return sharded_lookup(*args)
+        return None
+
 
 lookup = EmbeddingLookup()
+
+
+@never_compiled
+def _lookup_uncompiled(*args: Any) -> Tensor:
+    return lookup(*args)
 
 
 def _lookup_out(table: Tensor, ids: Tensor, *options: Any, out: Tensor) -> Tensor:

@@ -90,6 +90,10 @@ class Operator:
         """May compute a common call without `check`. Trailing defaults can be missing."""
         return None
 
+    def on_shards(self, *args: Any) -> Tensor | None:
+        """May compute a call with DTensors from differentiable calls on their local parts."""
+        return None
+
     def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
         """Turns a backend's bare refusal of the data into an error that names the cause."""
         return error
@@ -164,6 +168,8 @@ class Operator:
         args = self.all_arguments(*args)
         if self._all_eager(args):
             return self._call_eagerly(args)
+        if (result := self.on_shards(*args)) is not None:
+            return result
         call = _compat.below_autograd(self.op, keyset)
         if self._needs_grad(args):
             with _compat.reverse_mode_only():

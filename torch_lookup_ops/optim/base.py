@@ -1,18 +1,21 @@
 """What the optimizers share: routing each parameter, checking first, and precise state."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from .._compat import never_compiled
+from .._compat import distributed_like, never_compiled
 from ..backends import backend_for
 from ..backends.matrices import as_matrix, as_summable
-from ..backends.types import RowSums, Update
+from ..backends.types import RowSums, Rule, Update
 from ..gradients.row_grad import RowGrad
 from ..gradients.row_store import RowStore
+from ..shards import empty_like_shards, is_dtensor, local_part
+from .sharded import has_split_rows, placed_gradient, shard_number, update_split_rows
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -20,6 +23,7 @@ State = dict[str, Any]
 _HALF_DTYPES = (torch.float16, torch.bfloat16)
 _FULL_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 _SEED_LIMIT = 2**62
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
 def _state_dtype(parameter: Tensor) -> torch.dtype:
@@ -28,6 +32,7 @@ def _state_dtype(parameter: Tensor) -> torch.dtype:
 
 def _row_gradient(grad: Tensor) -> RowSums | None:
     """The rows that were looked up, or None if the gradient is dense."""
+    grad = local_part(grad)
     if isinstance(grad, RowGrad):
         return None if grad.store.covers_all_rows else grad.store.row_sums()
     if grad.is_sparse and grad.sparse_dim() == 1:
@@ -36,6 +41,8 @@ def _row_gradient(grad: Tensor) -> RowSums | None:
 
 
 def _dense_gradient(grad: Tensor) -> Tensor:
+    if is_dtensor(grad):
+        return distributed_like(grad, _dense_gradient(local_part(grad)))
     if isinstance(grad, RowGrad):
         return grad.store.read_dense()
     return grad if grad.layout == torch.strided else grad.to_dense()
@@ -43,6 +50,13 @@ def _dense_gradient(grad: Tensor) -> Tensor:
 
 class RowOptimizer(torch.optim.Optimizer):
     """A subclass names its state, and gives its rule as an Update and as torch's function."""
+
+    instances: ClassVar["weakref.WeakSet[RowOptimizer]"] = weakref.WeakSet()
+
+    def __new__(cls, *_: Any, **__: Any) -> Any:
+        optimizer = super().__new__(cls)  # Copies come through here too, unlike __init__.
+        RowOptimizer.instances.add(optimizer)
+        return optimizer
 
     def _state_shapes(self, group: Group, parameter: Tensor) -> dict[str, torch.Size]:
         """The state tensors that the rule needs, in the order that Update takes them."""
@@ -77,15 +91,18 @@ class RowOptimizer(torch.optim.Optimizer):
             work = [self._checked_gradients(group) for group in self.param_groups]
             number = 0
             for group, gradients in zip(self.param_groups, work, strict=True):
-                parameters, grads = [], []
+                # torch's functions take ordinary tensors, or the DTensors of one mesh.
+                by_mesh: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
                 for parameter, gradient in zip(group["params"], gradients, strict=True):
                     number += 1
                     if isinstance(gradient, Tensor) and self._torch_can_step(parameter):
+                        mesh = getattr(parameter, "device_mesh", None)
+                        parameters, grads = by_mesh.setdefault(mesh, ([], []))
                         parameters.append(parameter)
                         grads.append(gradient)
                     elif gradient is not None:
                         self._step_rows(group, parameter, gradient, number)
-                if parameters:
+                for parameters, grads in by_mesh.values():
                     with torch.set_grad_enabled(group["differentiable"]):
                         self._torch_step(group, parameters, grads)
         return loss
@@ -127,7 +144,7 @@ class RowOptimizer(torch.optim.Optimizer):
         self._check_group(group)
         gradients: list[RowSums | Tensor | None] = []
         for parameter in group["params"]:
-            grad = parameter.grad
+            grad = placed_gradient(parameter)
             gradient = None if grad is None else _row_gradient(grad) or _dense_gradient(grad)
             gradients.append(gradient)
             if gradient is not None:
@@ -154,6 +171,8 @@ class RowOptimizer(torch.optim.Optimizer):
                     f"but its parameter needs {_state_dtype(parameter)} {list(shape)} on "
                     f"{parameter.device}. It was made by another optimizer, or for another model."
                 )
+            if local_part(held).shape != local_part(parameter).shape[: len(shape)]:
+                raise ValueError(f"{name}: state {key!r} is not sharded as its parameter is.")
 
     def _filled_state(self, group: Group, parameter: Tensor, value: float = 0.0) -> State:
         """The parameter's state, with any missing tensor filled with `value`."""
@@ -161,13 +180,16 @@ class RowOptimizer(torch.optim.Optimizer):
         for name, shape in self._state_shapes(group, parameter).items():
             if state.get(name) is None:
                 dtype = _state_dtype(parameter)
-                if shape != parameter.shape:
-                    tensor = parameter.new_empty(shape, dtype=dtype.to_real())
+                dtype = dtype if shape == parameter.shape else dtype.to_real()
+                if is_dtensor(parameter):
+                    tensor = empty_like_shards(parameter, len(shape), dtype)
+                elif shape != parameter.shape:
+                    tensor = parameter.new_empty(shape, dtype=dtype)
                 elif type(parameter.data) is Tensor and parameter.is_contiguous():
                     tensor = backend_for(parameter).empty_table(shape, dtype, parameter.device)
                 else:
                     tensor = torch.empty_like(parameter, dtype=dtype)
-                as_summable(tensor).fill_(value)
+                as_summable(local_part(tensor)).fill_(value)
                 state[name] = tensor
         return state
 
@@ -187,9 +209,9 @@ class RowOptimizer(torch.optim.Optimizer):
             # Replicas must round alike, even where each rank has a seed of its own.
             replicated = torch.distributed.is_available() and torch.distributed.is_initialized()
             base = 0 if replicated else torch.initial_seed()
-            state["rounding_seed"] = base * 0x9E3779B97F4A7C15 + (number << 40)
+            state["rounding_seed"] = base * _SEED_STRIDE + (number << 40)
         state["rounding_seed"] = (state["rounding_seed"] + 1) % _SEED_LIMIT
-        return state["rounding_seed"]
+        return (state["rounding_seed"] + shard_number(parameter) * _SEED_STRIDE) % _SEED_LIMIT
 
     def _step_rows(
         self, group: Group, parameter: Tensor, gradient: RowSums | Tensor, number: int
@@ -199,11 +221,16 @@ class RowOptimizer(torch.optim.Optimizer):
             update = update._replace(seed=self._next_seed(parameter, number))
         names = self._state_shapes(group, parameter)
         tensors: Sequence[Tensor] = [parameter, *(self.state[parameter][name] for name in names)]
+        tensors = [local_part(tensor) for tensor in tensors]
         if isinstance(gradient, Tensor):
+            gradient = local_part(gradient)
             if parameter.dim() < 2:  # One long row is faster than many rows of one element.
                 gradient, *tensors = (tensor.unsqueeze(0) for tensor in (gradient, *tensors))
             every_row = torch.arange(gradient.shape[0], device=gradient.device)
             gradient = RowSums.of_rows(every_row, as_matrix(gradient))
         table, *states = map(as_summable, tensors)
-        backend_for(table).sums_update(gradient, table, states, update)
+        if update.rule == Rule.ROWWISE_ADAGRAD and has_split_rows(parameter):
+            update_split_rows(parameter, gradient, table, states[0], update)
+        else:
+            backend_for(table).sums_update(gradient, table, states, update)
         torch.autograd.graph.increment_version(parameter)

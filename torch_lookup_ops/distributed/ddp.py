@@ -1,0 +1,46 @@
+"""Tells each new DistributedDataParallel to leave alone the tables that do their own exchange."""
+
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..data_parallel import REPLICAS
+from .replicas import RowExchange
+from .tables import ShardedTable
+
+
+def _check_covered(name: str, table_ranks: list[int], ddp: DistributedDataParallel) -> None:
+    ranks = dist.get_process_group_ranks(ddp.process_group)
+    if sorted(ranks) != sorted(table_ranks):
+        raise ValueError(
+            f"DistributedDataParallel runs on ranks {ranks}, but {name or 'a table'} "
+            f"averages its gradient over ranks {table_ranks}. Give both the same ranks."
+        )
+
+
+def _on_submodule(parent: nn.Module, name: str, model: Any) -> None:
+    """DDP stores the model just before it broadcasts the parameters and builds its buckets."""
+    if not (isinstance(parent, DistributedDataParallel) and name == "module"):
+        return
+    tables: set[Any] = set()
+    for path, module in model.named_modules():
+        if isinstance(module, ShardedTable):
+            _check_covered(path, module.weight.device_mesh.mesh.tolist(), parent)
+            tables.add(module.weight)
+        if isinstance(exchange := REPLICAS.get(module), RowExchange):
+            _check_covered(path, dist.get_process_group_ranks(exchange.group()), parent)
+            tables.update(exchange.tables(list(module.parameters())))
+    if tables and all(p in tables or not p.requires_grad for p in model.parameters()):
+        raise ValueError(
+            "DistributedDataParallel has nothing to average: all trained parameters are tables "
+            "that exchange their own gradients. Use the model without it."
+        )
+    for path, parameter in model.named_parameters(remove_duplicate=False):
+        if parameter in tables:
+            # DDP's reducer puts a dot before the name of a parameter of the root module.
+            parent.parameters_to_ignore.update((path, f".{path}"))
+
+
+nn.modules.module.register_module_module_registration_hook(_on_submodule)
