@@ -1,13 +1,14 @@
-"""The dtype of an einsum's result."""
+"""The dtypes of an einsum's result and of its steps."""
 
 import functools
 from collections.abc import Sequence
 
 import torch
 
+from .._compat import size_hint
 from ..checks import FLOAT_DTYPES, INDEX_DTYPES
 from .parse import refusal
-from .plan import Plan
+from .plan import Plan, matrix_sizes
 
 _SUPPORTED = frozenset([*FLOAT_DTYPES, *INDEX_DTYPES, torch.complex64, torch.complex128])
 
@@ -35,3 +36,19 @@ def autocast_dtype(dtype: torch.dtype, device_type: str, plan: Plan) -> torch.dt
     ):
         return torch.get_autocast_dtype(device_type)
     return dtype
+
+
+def working_dtype(dtype: torch.dtype, device_type: str, plan: Plan) -> torch.dtype:
+    """Several steps on a half type run in float32, so that the result is rounded only once.
+
+    Large matrix products keep the half type where it is much faster, as they do in torch.
+    """
+    if dtype not in (torch.float16, torch.bfloat16) or len(plan.steps) == 1:
+        return dtype
+    if dtype == torch.bfloat16 or device_type != "cpu":
+        sizes = {label: size_hint(size) for label, size in plan.sizes.items()}
+        for step in plan.steps:
+            matrices = matrix_sizes(step.inputs, step.output, sizes)
+            if matrices and min(matrices[1:]) >= 128:
+                return dtype
+    return torch.float32

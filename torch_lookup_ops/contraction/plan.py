@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from .._compat import is_known, size_hint
@@ -42,8 +42,28 @@ class Plan(NamedTuple):
         )
 
 
-def volume(labels: str, sizes: Mapping[str, int]) -> int:
-    return math.prod([sizes[label] for label in distinct(labels)])
+def volume(labels: Iterable[str], sizes: Mapping[str, int]) -> int:
+    return math.prod([sizes[label] for label in set(labels)])
+
+
+class MatrixSizes(NamedTuple):
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+
+
+def matrix_sizes(
+    inputs: Sequence[str], output: str, sizes: Mapping[str, int]
+) -> MatrixSizes | None:
+    """The sizes of a step as batches of matrix products, if it has that form."""
+    if len(inputs) != 2:
+        return None
+    left, right, kept = set(inputs[0]), set(inputs[1]), set(output)
+    groups = left & right & kept, left - right, right - left, (left & right) - kept
+    return (
+        MatrixSizes(*(volume(group, sizes) for group in groups)) if left ^ right <= kept else None
+    )
 
 
 def make_plan(labelled: Labelled, shapes: Sequence[Sequence[int]]) -> Plan:

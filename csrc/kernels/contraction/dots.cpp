@@ -1,0 +1,74 @@
+#include "kernels/contraction/methods.h"
+#include "kernels/contraction/parts.h"
+#include "kernels/contraction/product.h"
+
+namespace tlo {
+namespace {
+
+constexpr int64_t kShortestPart = 4096, kLongestPart = 16384, kMostRunsInPart = 512;
+
+template <class T, class Line>
+TLO_INLINE Lanes<T> sum_along(const Line& line, int64_t length) {
+  constexpr int kWide = kLanesFor<T>;
+  const int64_t last = (length - 1) & -kWide;
+  Lanes<T> total = line.first(last, FirstLanes<T>(length - last));
+  int64_t at = 0;
+  if (last >= 4 * kWide) {
+    Lanes<T> sums[4] = {total};
+    for (; at + 4 * kWide <= last; at += 4 * kWide) {
+#pragma GCC unroll 4
+      for (int which = 0; which < 4; ++which) sums[which] += line.whole(at + which * kWide);
+    }
+    total = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  }
+#pragma GCC unroll 1
+  for (; at < last; at += kWide) total += line.whole(at);
+  return total;
+}
+
+template <class Product>
+void dots(const Contraction& problem, int64_t first, int64_t last, const Part& part) {
+  using T = typename Product::Element;
+  const Product product(problem, problem.summed.inner());
+  const Sink<T> sink(problem, part);
+  const Nest::Cursor start(problem.summed, part.begin);
+  if (const int64_t length = part.end - part.begin; length <= start.left_in_run()) {
+    const Offsets skipped = start.offsets();
+    problem.kept.for_each(first, last, [&](const Offsets& at) TLO_INLINE_LAMBDA {
+      sink.put(at[kResult], sum_lanes(sum_along<T>(product.line(at + skipped), length)));
+    });
+    return;
+  }
+  problem.kept.for_each(first, last, [&](const Offsets& at) TLO_INLINE_LAMBDA {
+    Lanes<T> total{};
+    problem.summed.for_each_run(part.begin, part.end,
+                                [&](const Offsets& run, int64_t length) TLO_INLINE_LAMBDA {
+                                  total += sum_along<T>(product.line(at + run), length);
+                                });
+    sink.put(at[kResult], sum_lanes(total));
+  });
+}
+
+}  // namespace
+
+double cost_of_dots(const Contraction& problem, int along) {
+  const Axis& axis = problem.summed.begin()[along];
+  const double runs = problem.summed.count() / axis.size;
+  return problem.kept.count() * (runs * (cost_of_line(problem, axis) + 3) + 4);
+}
+
+void contract_by_dots(Contraction& problem, int along) {
+  const double cycles = cost_of_dots(problem, along);
+  Axis axis = problem.summed.remove(along);
+  put_vectors_first(problem, axis);
+  problem.summed.append(axis);
+  const auto run = dispatch_product(problem, axis, []<class Product> { return &dots<Product>; });
+  const int64_t tasks = problem.kept.count();
+  const int64_t longest =
+      std::min(kMostRunsInPart * std::min(axis.size, kLongestPart), kLongestPart);
+  run_in_parts(
+      problem, count_parts(problem, tasks, kShortestPart, longest), tasks, cycles,
+      [&](int64_t first, int64_t last, const Part& part) { run(problem, first, last, part); });
+}
+
+}  // namespace tlo

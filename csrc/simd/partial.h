@@ -1,0 +1,95 @@
+// Loads and stores of the first lanes of a vector, which touch no memory beyond them.
+#pragma once
+
+#include "simd/convert.h"
+
+namespace tlo {
+
+// Whether a partial load costs about as much as a whole one.
+#if defined(__AVX512F__)
+inline constexpr bool kHasMasks = true;
+#else
+inline constexpr bool kHasMasks = false;
+#endif
+
+template <class T>
+using Lanes = Vec<Acc<T>>;
+
+template <class T>
+inline constexpr int kLanesFor = kLanes<Acc<T>>;
+
+// The first `count` lanes, of 1 up to all.
+template <class T>
+class FirstLanes {
+ public:
+  explicit FirstLanes(int64_t count) : count_(count) {}
+
+  int count() const { return count_; }
+
+  // The other lanes are zero.
+  TLO_INLINE Lanes<T> load(const T* from) const {
+#if defined(__AVX512F__)
+    if constexpr (std::is_same_v<T, float>) {
+      return (Lanes<T>)_mm512_maskz_loadu_ps(bits_, from);
+    } else if constexpr (std::is_same_v<T, double>) {
+      return (Lanes<T>)_mm512_maskz_loadu_pd(bits_, from);
+    } else {
+      const __m256i shorts = _mm256_maskz_loadu_epi16(bits_, from);
+      return tlo::load<kCount>(reinterpret_cast<const T*>(&shorts));
+    }
+#else
+    if (count_ == kCount) return tlo::load<kCount>(from);
+#if defined(__AVX2__)
+    if constexpr (std::is_same_v<T, Acc<T>>) {
+      return (Lanes<T>)_mm256_maskload_ps(reinterpret_cast<const float*>(from), (__m256i)mask());
+    }
+#endif
+    return load_one_by_one(from);
+#endif
+  }
+
+  TLO_INLINE void store(T* to, Lanes<T> values) const {
+#if defined(__AVX512F__)
+    if constexpr (std::is_same_v<T, float>) {
+      _mm512_mask_storeu_ps(to, bits_, (__m512)values);
+    } else if constexpr (std::is_same_v<T, double>) {
+      _mm512_mask_storeu_pd(to, bits_, (__m512d)values);
+    } else {
+      __m256i shorts;
+      tlo::store<kCount>(reinterpret_cast<T*>(&shorts), values);
+      _mm256_mask_storeu_epi16(to, bits_, shorts);
+    }
+#else
+    count_ == kCount ? tlo::store<kCount>(to, values) : store_one_by_one(to, values);
+#endif
+  }
+
+  // Zeroes the other lanes.
+  TLO_INLINE Lanes<T> keep(Lanes<T> values) const { return mask() ? values : Lanes<T>{}; }
+
+ private:
+  static constexpr int kCount = kLanesFor<T>;
+
+  TLO_INLINE auto mask() const { return lane_numbers<Acc<T>, kCount>() < Acc<T>(count_); }
+
+  __attribute__((noinline)) Lanes<T> load_one_by_one(const T* from) const {
+    T stored[kCount] = {};
+    for (int lane = 0; lane < kCount; ++lane) {
+      if (lane < count_) stored[lane] = from[lane];
+    }
+    return tlo::load<kCount>(stored);
+  }
+
+  __attribute__((noinline)) void store_one_by_one(T* to, Lanes<T> values) const {
+    T stored[kCount];
+    tlo::store<kCount>(stored, values);
+    for (int lane = 0; lane < kCount; ++lane) {
+      if (lane < count_) to[lane] = stored[lane];
+    }
+  }
+
+  int count_;
+  uint16_t bits_ = (1u << count_) - 1;
+};
+
+}  // namespace tlo
