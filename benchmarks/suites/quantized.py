@@ -20,14 +20,20 @@ def both_tables(rows: int, width: int, bits: int) -> tuple[tlo.QuantizedTable, T
     codes, scale, zero_point = (part[order] for part in tlo.quantize(values, bits).to_codes())
     ops = torch.ops.quantized
     prepack = ops.embedding_bag_byte_prepack if bits == 8 else ops.embedding_bag_4bit_prepack
-    return tlo.QuantizedTable.from_codes(codes, scale, zero_point, bits=bits), prepack(values)[order]
+    return tlo.QuantizedTable.from_codes(codes, scale, zero_point, bits=bits), prepack(values)[
+        order
+    ]
 
 
 def torch_bags(
     packed: Tensor, bits: int, batches: Batches, offsets: Tensor, weights: Tensor | None = None
 ) -> Call:
     ops = torch.ops.quantized
-    op = ops.embedding_bag_byte_rowwise_offsets if bits == 8 else ops.embedding_bag_4bit_rowwise_offsets
+    op = (
+        ops.embedding_bag_byte_rowwise_offsets
+        if bits == 8
+        else ops.embedding_bag_4bit_rowwise_offsets
+    )
     return lambda number: op(packed, batches[number], offsets, False, 0, False, weights)
 
 
@@ -48,10 +54,13 @@ def cases_of(rng: random.Random, rows: int, width: int, bits: int, entries: int)
     lengths = torch.randint(1, 2 * length, (max(entries // length, 1),))
     offsets, total = lengths.cumsum(0) - lengths, int(lengths.sum())
     weights = torch.rand(total) if rng.random() < 0.5 else None
+    weighted = "" if weights is None else ", weighted"
     ids = id_batches(rows, [total], distribution, row_bytes)
     yield Case(
-        f"bag {name}, {len(offsets)} bags of about {length}{'' if weights is None else ', weighted'}",
-        lambda number: tlo.embedding_bag(table, ids[number], offsets, reduce="sum", weights=weights),
+        f"bag {name}, {len(offsets)} bags of about {length}{weighted}",
+        lambda number: tlo.embedding_bag(
+            table, ids[number], offsets, reduce="sum", weights=weights
+        ),
         {PEER: lambda: torch_bags(packed, bits, ids, offsets, weights)},
     )
 

@@ -2,25 +2,23 @@
 
 namespace tlo {
 
-Table table_of(const View& matrix) {
+Table table_of(const View& matrix, int64_t coding) {
   require(matrix.rank() == 2, "the table must be a matrix");
-  return {matrix.data, matrix.float_type(), Layout(matrix.sizes[0], matrix.strides[0]),
-          matrix.sizes[1], matrix.strides[1]};
-}
+  const Layout rows(matrix.sizes[0], matrix.strides[0]);
+  if (coding == 0)
+    return {matrix.data, matrix.float_type(), rows, matrix.sizes[1], matrix.strides[1]};
 
-Table table_of(const View& packed, int64_t width, int64_t bits, int64_t group_size, bool is_signed,
-               ScalarType dtype) {
-  require(0 <= width && width <= INT32_MAX && (bits == 8 || bits == 4) && group_size > 0,
-          "unknown coding");
-  const Coding coding{static_cast<int>(bits), is_signed << (bits - 1), group_size};
-  require(packed.dtype == aoti_torch_dtype_uint8() && packed.rank() == 2 &&
-              packed.sizes[1] == coding.row_bytes(width) &&
-              (packed.strides[1] == 1 || !packed.count),
+  const auto field = [&](int first, int bits) { return coding >> first & ((1 << bits) - 1); };
+  const int bits = field(0, 1) ? 8 : 4;
+  const Coding codes{bits, field(1, 1) ? 1 << (bits - 1) : 0, field(4, 29)};
+  const FloatType type = static_cast<FloatType>(field(2, 2));
+  const int64_t width = field(33, 29);
+  require(codes.group_size > 0 && type != FloatType::kFloat64 &&
+              matrix.dtype == aoti_torch_dtype_uint8() &&
+              matrix.sizes[1] == codes.row_bytes(width) &&
+              (matrix.strides[1] == 1 || matrix.count == 0),
           "the packed rows do not fit their coding");
-  const FloatType type = dtype == ScalarType::Half       ? FloatType::kHalf
-                         : dtype == ScalarType::BFloat16 ? FloatType::kBFloat16
-                                                         : FloatType::kFloat32;
-  return {packed.data, type, Layout(packed.sizes[0], packed.strides[0]), width, 1, coding};
+  return {matrix.data, type, rows, width, 1, codes};
 }
 
 bool rises(const int64_t* values, int64_t count, int64_t last, bool strictly) {
@@ -36,16 +34,19 @@ bool rises(const int64_t* values, int64_t count, int64_t last, bool strictly) {
   return rising;
 }
 
+Segments segments_at(const int64_t* starts, int64_t count, int64_t entries) {
+  require(starts[0] == 0 && starts[count] == entries && rises(starts, count + 1, entries, false),
+          "offsets must rise from 0 to the number of ids");
+  return {count, starts};
+}
+
 Segments segments_of(const View& ids, const View& starts, int64_t count, int64_t length) {
   require(0 <= count && count < INT64_MAX / 4, "the number of bags is out of range");
   if (length >= 0) {
     require(__int128{count} * length == ids.count, "the bags do not cover the ids");
     return {count, nullptr, length};
   }
-  const int64_t* data = starts.flat_int64(count + 1);
-  require(data[0] == 0 && data[count] == ids.count && rises(data, count + 1, ids.count, false),
-          "offsets must rise from 0 to the number of ids");
-  return {count, data};
+  return segments_at(starts.flat_int64(count + 1), count, ids.count);
 }
 
 Bags bags_of(const View& ids, const Segments& segments, const View& weights, FloatType table_type,

@@ -7,11 +7,11 @@
 
 namespace tlo {
 
-Table table_of(const View& matrix);
+// `coding` is 0 for floats, or what coding_number() in backends/cpu/calls.py gives for packed rows.
+Table table_of(const View& matrix, int64_t coding = 0);
 
-// The fields of Coding in torch_lookup_ops/backends/coding.py follow the packed rows.
-Table table_of(const View& packed, int64_t width, int64_t bits, int64_t group_size, bool is_signed,
-               ScalarType dtype);
+// Bags that start at `count + 1` places, of which the last is `entries`.
+Segments segments_at(const int64_t* starts, int64_t count, int64_t entries);
 
 // Bags of `length` entries each, or if that is negative, bags that start at `starts`.
 Segments segments_of(const View& ids, const View& starts, int64_t count, int64_t length);

@@ -9,6 +9,7 @@
 #include "kernels/pool.h"
 #include "kernels/pool_max.h"
 #include "kernels/row_dots.h"
+#include "runtime/memory.h"
 
 #define BAG_SCHEMA                                                                 \
   "Tensor ids, Tensor starts, int count, int length, int row_offset, int policy, " \
@@ -16,35 +17,29 @@
 #define BAG_PARAMETERS                                                                          \
   Tensor ids, Tensor starts, int64_t count, int64_t length, int64_t row_offset, int64_t policy, \
       bool has_padding, int64_t padding
-#define BAG_REFERENCES                                                                        \
-  const Tensor &ids, const Tensor &starts, int64_t count, int64_t length, int64_t row_offset, \
-      int64_t policy, bool has_padding, int64_t padding
 #define BAG_ARGUMENTS ids, starts, count, length, row_offset, policy, has_padding, padding
-#define CODES_SCHEMA \
-  "Tensor packed, int width, int bits, int group_size, bool is_signed, ScalarType dtype"
-#define CODES_PARAMETERS \
-  Tensor packed, int64_t width, int64_t bits, int64_t group_size, bool is_signed, ScalarType dtype
-#define CODES_TABLE table_of(View(packed), width, bits, group_size, is_signed, dtype)
 
 namespace tlo {
 namespace {
 
-Bags checked_bags(int64_t rows, FloatType type, const View& weights, BAG_REFERENCES) {
+Bags checked_bags(int64_t rows, FloatType type, const View& weights, BAG_PARAMETERS) {
   const View indices(ids);
   return bags_of(indices, segments_of(indices, View(starts), count, length), weights, type,
                  table_rule(rows, row_offset, policy, has_padding, padding));
 }
 
-Tensor sum_of_rows(const Table& rows, const Tensor& weights, bool mean, BAG_REFERENCES) {
-  const Bags bags = checked_bags(rows.rows.count(), rows.type, View(weights), BAG_ARGUMENTS);
+Tensor bag_sum(Tensor table, int64_t coding, Tensor weights, bool mean, BAG_PARAMETERS) {
+  const Table rows = table_of(View(table), coding);
+  const Bags bags = checked_bags(table.size(0), rows.type, View(weights), BAG_ARGUMENTS);
   Tensor result = allocate({count, rows.width}, dtype_of(rows.type));
   require_accepted(pool_into(rows, bags, mean, nullptr, rows.type, result.mutable_data_ptr()));
   return result;
 }
 
-std::tuple<Tensor, Tensor> max_of_rows(const Table& rows, const Tensor& weights, bool with_winners,
-                                       BAG_REFERENCES) {
-  const Bags bags = checked_bags(rows.rows.count(), rows.type, View(weights), BAG_ARGUMENTS);
+std::tuple<Tensor, Tensor> bag_max(Tensor table, int64_t coding, Tensor weights, bool with_winners,
+                                   BAG_PARAMETERS) {
+  const Table rows = table_of(View(table), coding);
+  const Bags bags = checked_bags(table.size(0), rows.type, View(weights), BAG_ARGUMENTS);
   require(!with_winners || ids.numel() <= INT32_MAX, "the gradient of max takes under 2^31 ids");
   Tensor result = allocate({count, rows.width}, dtype_of(rows.type));
   Tensor winners = allocate({with_winners ? count : 0, rows.width}, aoti_torch_dtype_int64());
@@ -53,10 +48,11 @@ std::tuple<Tensor, Tensor> max_of_rows(const Table& rows, const Tensor& weights,
   return {result, winners};
 }
 
-Tensor dots_of_rows(const Table& rows, const Tensor& vectors, BAG_REFERENCES) {
+Tensor bag_dots(Tensor table, int64_t coding, Tensor vectors, BAG_PARAMETERS) {
+  const Table rows = table_of(View(table), coding);
   const FloatType type = accumulator_of(rows.type);
   const View per_bag(vectors), no_weights(allocate({0}, dtype_of(type)));
-  const Bags bags = checked_bags(rows.rows.count(), type, no_weights, BAG_ARGUMENTS);
+  const Bags bags = checked_bags(table.size(0), type, no_weights, BAG_ARGUMENTS);
   require(per_bag.has_sizes(std::array{count, rows.width}), "each bag needs one vector");
   Tensor result = allocate({ids.numel()}, dtype_of(type));
   require_accepted(
@@ -64,40 +60,56 @@ Tensor dots_of_rows(const Table& rows, const Tensor& vectors, BAG_REFERENCES) {
   return result;
 }
 
-Tensor bag_sum(Tensor table, Tensor weights, bool mean, BAG_PARAMETERS) {
-  return sum_of_rows(table_of(View(table)), weights, mean, BAG_ARGUMENTS);
+// The shape of `leading` rows of the table.
+std::vector<int64_t> with_width(Sizes leading, const Table& table) {
+  std::vector<int64_t> sizes(leading.size() + 1, table.width);
+  std::ranges::copy(leading, sizes.begin());
+  return sizes;
 }
 
-std::tuple<Tensor, Tensor> bag_max(Tensor table, Tensor weights, bool with_winners,
-                                   BAG_PARAMETERS) {
-  return max_of_rows(table_of(View(table)), weights, with_winners, BAG_ARGUMENTS);
+// bag_sum for arguments as users give them, which spares a small call its work in Python.
+// `ends` is how many more offsets there are than bags, or -1 for bags along the last axis.
+Tensor sum_given_bags(Tensor table, int64_t coding, Tensor ids, Tensor offsets, int64_t ends,
+                      Tensor weights, bool mean, int64_t row_offset, int64_t policy,
+                      int64_t padding) {
+  const Table rows = table_of(View(table), coding);
+  const View view(ids);
+  require(ends < 0 ? view.rank() > 0 : view.rank() == 1 && ends <= 1, "ids do not make bags");
+  std::vector<int64_t> sizes = with_width(view.sizes.first(view.rank() - 1), rows);
+  Buffer<int64_t> starts;
+  Segments segments{1, nullptr, view.sizes.back()};
+  if (ends < 0) {
+    require(view.count > 0, "there are no ids");
+    segments.count = view.count / segments.length;
+  } else {
+    const View given(offsets);
+    require(given.rank() == 1 && given.count > 0, "offsets need one axis");
+    starts = Buffer<int64_t>(given.count + 1);
+    starts[given.count] = view.count;
+    const Indices places = indices_of(given, {view.count + 1});
+    for (int64_t at = 0; at < given.count; at += kBlock) {
+      places.resolve(at, std::min(kBlock, given.count - at), &starts[at]);
+    }
+    segments = segments_at(starts.get(), given.count - ends, view.count);
+    sizes.insert(sizes.begin(), segments.count);
+  }
+  require(
+      padding < 0 || (padding >= row_offset && __int128{padding} - row_offset < rows.rows.count()),
+      "padding names no row");
+  const IndexRule rule = table_rule(rows.rows.count(), row_offset, policy, padding >= 0, padding);
+  const Bags bags = bags_of(view, segments, View(weights), rows.type, rule);
+  Tensor result = allocate(sizes, dtype_of(rows.type));
+  require_accepted(pool_into(rows, bags, mean, nullptr, rows.type, result.mutable_data_ptr()));
+  return result;
 }
 
-Tensor bag_dots(Tensor table, Tensor vectors, BAG_PARAMETERS) {
-  return dots_of_rows(table_of(View(table)), vectors, BAG_ARGUMENTS);
-}
-
-// Quantized rows give float32 where the table's dtype is float64.
-Tensor quantized_sum(CODES_PARAMETERS, Tensor weights, bool mean, BAG_PARAMETERS) {
-  return sum_of_rows(CODES_TABLE, weights, mean, BAG_ARGUMENTS);
-}
-
-std::tuple<Tensor, Tensor> quantized_max(CODES_PARAMETERS, Tensor weights, bool with_winners,
-                                         BAG_PARAMETERS) {
-  return max_of_rows(CODES_TABLE, weights, with_winners, BAG_ARGUMENTS);
-}
-
-Tensor quantized_dots(CODES_PARAMETERS, Tensor vectors, BAG_PARAMETERS) {
-  return dots_of_rows(CODES_TABLE, vectors, BAG_ARGUMENTS);
-}
-
-Tensor quantized_lookup(CODES_PARAMETERS, Tensor ids, int64_t row_offset, int64_t policy) {
-  const Table rows = CODES_TABLE;
+Tensor quantized_lookup(Tensor packed, int64_t coding, Tensor ids, int64_t row_offset,
+                        int64_t policy) {
+  require(coding != 0, "the table must be quantized");
+  const Table rows = table_of(View(packed), coding);
   const View view(ids);
   const Indices indices = indices_of(view, table_rule(rows.rows.count(), row_offset, policy));
-  std::vector<int64_t> sizes(view.rank() + 1, width);
-  std::ranges::copy(view.sizes, sizes.begin());
-  Tensor result = allocate(sizes, dtype_of(rows.type));
+  Tensor result = allocate(with_width(view.sizes, rows), dtype_of(rows.type));
   require_accepted(dequantize_rows(rows, indices, result.mutable_data_ptr()));
   return result;
 }
@@ -127,15 +139,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> bag_groups(int64_t rows, Tensor weigh
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(torch_lookup_ops_cpu, m) {
-  m.def("bag_sum(Tensor table, Tensor weights, bool mean, " BAG_SCHEMA ") -> Tensor");
-  m.def("bag_max(Tensor table, Tensor weights, bool with_winners, " BAG_SCHEMA
+  m.def("bag_sum(Tensor table, int coding, Tensor weights, bool mean, " BAG_SCHEMA ") -> Tensor");
+  m.def("bag_max(Tensor table, int coding, Tensor weights, bool with_winners, " BAG_SCHEMA
         ") -> (Tensor, Tensor)");
-  m.def("bag_dots(Tensor table, Tensor vectors, " BAG_SCHEMA ") -> Tensor");
-  m.def("quantized_sum(" CODES_SCHEMA ", Tensor weights, bool mean, " BAG_SCHEMA ") -> Tensor");
-  m.def("quantized_max(" CODES_SCHEMA ", Tensor weights, bool with_winners, " BAG_SCHEMA
-        ") -> (Tensor, Tensor)");
-  m.def("quantized_dots(" CODES_SCHEMA ", Tensor vectors, " BAG_SCHEMA ") -> Tensor");
-  m.def("quantized_lookup(" CODES_SCHEMA ", Tensor ids, int row_offset, int policy) -> Tensor");
+  m.def("bag_dots(Tensor table, int coding, Tensor vectors, " BAG_SCHEMA ") -> Tensor");
+  m.def(
+      "sum_given_bags(Tensor table, int coding, Tensor ids, Tensor offsets, int ends, Tensor "
+      "weights, bool mean, int row_offset, int policy, int padding) -> Tensor");
+  m.def(
+      "quantized_lookup(Tensor packed, int coding, Tensor ids, int row_offset, int policy) -> "
+      "Tensor");
   m.def("bag_groups(int rows, Tensor weights, " BAG_SCHEMA ") -> (Tensor, Tensor, Tensor, Tensor)");
 }
 
@@ -143,9 +156,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_lookup_ops_cpu, CPU, m) {
   m.impl("bag_sum", TORCH_BOX(&bag_sum));
   m.impl("bag_max", TORCH_BOX(&bag_max));
   m.impl("bag_dots", TORCH_BOX(&bag_dots));
-  m.impl("quantized_sum", TORCH_BOX(&quantized_sum));
-  m.impl("quantized_max", TORCH_BOX(&quantized_max));
-  m.impl("quantized_dots", TORCH_BOX(&quantized_dots));
+  m.impl("sum_given_bags", TORCH_BOX(&sum_given_bags));
   m.impl("quantized_lookup", TORCH_BOX(&quantized_lookup));
   m.impl("bag_groups", TORCH_BOX(&bag_groups));
 }

@@ -61,6 +61,7 @@ template <class T>
 struct RowReader {
   using Value = Acc<T>;
   static constexpr int64_t kMaxAhead = 32;
+  static constexpr int kMostVectors = 32;  // Worth unrolling across a row.
 
   const T* data;
   int64_t column_stride;
@@ -81,9 +82,11 @@ struct RowReader {
     return load<N>(data + row_offset + (N == 1 ? column * column_stride : column));
   }
 
+  // `step` is a constant multiple of N, so that the reads across a row share one address.
   template <int N>
-  TLO_INLINE Vec<Value, N> read_times(Value weight, int64_t row_offset, int64_t column) const {
-    return weight * read<N>(row_offset, column);
+  TLO_INLINE Vec<Value, N> read_times(Value weight, int64_t row_offset, int64_t column,
+                                      int step) const {
+    return weight * read<N>(row_offset, column + step);
   }
 
   TLO_INLINE void prefetch_row(int64_t row_offset) const {

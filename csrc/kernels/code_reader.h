@@ -19,13 +19,17 @@ struct Coding {
   }
 };
 
-// The N codes from `column` on. With 4 bits, the bits above each code are not cleared, and up to
-// 8 bytes past the codes are read, which a row's first scale and zero point provide.
+// The N codes from `column + step` on. With 4 bits, the bits above each code are not cleared, and
+// up to 8 bytes past the codes are read, which a row's first scale and zero point provide.
 template <int kBits, int N>
-TLO_INLINE Vec<int32_t, N> load_codes(const uint8_t* row, int64_t column) {
+TLO_INLINE Vec<int32_t, N> load_codes(const uint8_t* row, int64_t column, int step) {
   using Ints = Vec<int32_t, N>;
+  if (N == 1) column += step, step = 0;
+  const uint8_t* from = row + (column >> (kBits == 4));
+  asm("" : "+r"(from));  // Or GCC keeps a register for each step, and runs out of them.
+  from += step * kBits / 8;
   if constexpr (kBits == 8) {
-    const auto bytes = load_bits<Vec<uint8_t, N>>(row + column);
+    const auto bytes = load_bits<Vec<uint8_t, N>>(from);
 #if defined(__AVX512F__)
     if constexpr (N == 16) return (Ints)_mm512_maskz_cvtepu8_epi32(0xffff, (__m128i)bytes);
 #endif
@@ -36,7 +40,6 @@ TLO_INLINE Vec<int32_t, N> load_codes(const uint8_t* row, int64_t column) {
 #endif
     return __builtin_convertvector(__builtin_convertvector(bytes, Vec<uint16_t, N>), Ints);
   } else {
-    const uint8_t* from = row + (column >> 1);
     const Ints nibbles = lane_numbers<int32_t, N>() + static_cast<int32_t>(column & 1);
 #if defined(__AVX512F__)
     if constexpr (N == 16) {
@@ -59,6 +62,10 @@ template <int kBits, bool kGrouped>
 class CodeReader {
  public:
   using Value = float;
+  static constexpr int64_t kMaxAhead = 32;
+  static constexpr int kMostVectors = kGrouped ? 4 : 16;
+
+  int64_t ahead;
 
   CodeReader(const void* data, int64_t width, const Coding& coding)
       : data_(static_cast<const uint8_t*>(data)),
@@ -66,8 +73,9 @@ class CodeReader {
         bias_(coding.bias),
         group_size_(coding.group_size),
         inverse_((uint64_t{1} << 63) / group_size_ + 1),
-        prefetch_bytes_(std::min<int64_t>(coding.row_bytes(width), 1024)),
-        ahead(std::clamp<int64_t>(4096 / prefetch_bytes_, 4, kMaxAhead)) {}
+        prefetch_bytes_(std::min<int64_t>(coding.row_bytes(width), 1024)) {
+    ahead = std::clamp<int64_t>(16384 / prefetch_bytes_, 4, kMaxAhead);
+  }
 
   bool is_contiguous() const { return true; }
 
@@ -76,18 +84,20 @@ class CodeReader {
     if (straddles<N>(column)) [[unlikely]]
       return read_lanes<N>(row_offset, column);
     const Pair pair = pair_of(row_offset, column);
-    return mapped<N>(row_offset, column, [&](auto codes) TLO_INLINE_LAMBDA {
+    return mapped<N>(row_offset, column, 0, [&](auto codes) TLO_INLINE_LAMBDA {
       return (codes - bias_ - pair.zero_point) * pair.scale;
     });
   }
 
   // weight * read(), up to rounding, in fewer steps.
   template <int N>
-  TLO_INLINE Vec<float, N> read_times(float weight, int64_t row_offset, int64_t column) const {
-    if (straddles<N>(column)) [[unlikely]]
-      return weight * read_lanes<N>(row_offset, column);
-    const Pair pair = pair_of(row_offset, column);
-    return mapped<N>(row_offset, column, [&](auto codes) TLO_INLINE_LAMBDA {
+  TLO_INLINE Vec<float, N> read_times(float weight, int64_t row_offset, int64_t column,
+                                      int step) const {
+    if (straddles<N>(column + step)) [[unlikely]] {
+      return weight * read_lanes<N>(row_offset, column + step);
+    }
+    const Pair pair = pair_of(row_offset, column + step);
+    return mapped<N>(row_offset, column, step, [&](auto codes) TLO_INLINE_LAMBDA {
       return (codes - (bias_ + pair.zero_point)) * (weight * pair.scale);
     });
   }
@@ -131,8 +141,9 @@ class CodeReader {
 
   // value_of(the stored codes, as floats).
   template <int N, class ValueOf>
-  TLO_INLINE Vec<float, N> mapped(int64_t row_offset, int64_t column, ValueOf&& value_of) const {
-    const auto codes = load_codes<kBits, N>(data_ + row_offset, column);
+  TLO_INLINE Vec<float, N> mapped(int64_t row_offset, int64_t column, int step,
+                                  ValueOf&& value_of) const {
+    const auto codes = load_codes<kBits, N>(data_ + row_offset, column, step);
 #if defined(__AVX512F__)
     // A row has only 16 values, and they fit in a register.
     if constexpr (kBits == 4 && N == 16) {
@@ -159,10 +170,6 @@ class CodeReader {
   int64_t group_size_;
   uint64_t inverse_;
   int64_t prefetch_bytes_;
-
- public:
-  static constexpr int64_t kMaxAhead = 32;
-  int64_t ahead;
 };
 
 }  // namespace tlo

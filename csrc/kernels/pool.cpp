@@ -33,8 +33,11 @@ void sum_panel(const Reader reader, const Block<Value>& block, int64_t first, in
       const int64_t offset = block.offsets[i];
       const Value weight = block.weights[i];
       reader.template prefetch_columns<N * K>(block.offsets[i + reader.ahead], column, columns);
-      for (int k = 0; k < K; ++k)
-        totals[k] += reader.template read_times<N>(weight, offset, column_of(k));
+#pragma GCC unroll 16
+      for (int k = 0; k < K - 1; ++k) {
+        totals[k] += reader.template read_times<N>(weight, offset, column, k * N);
+      }
+      totals[K - 1] += reader.template read_times<N>(weight, offset, last, 0);
     }
     for (int k = 0; k < K; ++k) store<N>(sums + column_of(k), totals[k]);
   }
@@ -57,7 +60,7 @@ void sum_bags(const Reader& reader, const Block<Value>& block, int64_t first, in
       return sum_bags<N / 2>(reader, block, first, bags, width, sums);
     }
   }
-  constexpr int kMost = N == kLanes<Value> ? kPanelVectors : 2;
+  constexpr int kMost = N == kLanes<Value> ? std::min(kPanelVectors, Reader::kMostVectors) : 2;
   // With several panels, a few entries at a time keep their rows' pages and lines at hand.
   for (int64_t end = first + bags; first < end; first += bags, sums += bags * width) {
     bags = end - first;

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+MAX_WIDTH = 2**29 - 1
+
 
 class Coding(NamedTuple):
     """Element c of a row is ((stored[c] - bias) - zero_point[g]) * scale[g], in float32."""

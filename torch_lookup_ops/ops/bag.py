@@ -13,6 +13,7 @@ from ..quantized.table import QuantizedTable
 from .bag_max import bag_max
 from .bag_products import bag_sum
 from .bag_rules import NAME, starts_of
+from .bag_shortcut import bag_shortcut
 from .operator import Operator, define_composite
 from .quantized import format_of, quantized_max, quantized_sum, rows_tensor
 
@@ -47,6 +48,20 @@ def embedding_bag(
 
     The other arguments are those of embedding_lookup.
     """
+    result = bag_shortcut(
+        table,
+        ids,
+        offsets,
+        reduce,
+        weights,
+        include_last_offset,
+        row_offset,
+        out_of_range,
+        padding_idx,
+        grad_layout,
+    )
+    if result is not None:
+        return result
     check_is_tensor(NAME, table=rows_tensor(table), ids=ids)
     if offsets is not None:
         check_is_tensor(NAME, offsets=offsets)

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from .._compat import is_eager
 from ..backends import BY_DEVICE, backend_for, cpu
-from ..backends.coding import Coding
+from ..backends.coding import MAX_WIDTH, Coding
+from ..backends.cpu.calls import coding_number
 from ..backends.matrices import as_matrix, from_summable
 from ..backends.types import Bags
 from ..checks import check_dense, check_floats, check_shape
@@ -46,7 +47,8 @@ def _row_shape(packed: Tensor, format: Sequence[int], dtype: torch.dtype) -> Seq
     if not (
         len(format) >= 3
         and format[0] in (8, 4)
-        and format[1] > 0
+        and 0 < format[1] <= MAX_WIDTH
+        and math.prod(format[3:]) <= MAX_WIDTH
         and packed.dtype == torch.uint8
         and packed.shape[1:] == (coding_of(format, dtype).row_bytes,)
     ):
@@ -60,7 +62,9 @@ def lookup_shortcut(table: QuantizedTable, ids: Tensor, row_offset: int, policy:
     if not (is_eager(packed, ids) and packed.is_cpu and BY_DEVICE["cpu"] is cpu):
         return None
     try:
-        rows = cpu.quantized_lookup_kernel(packed, *coding, ids, row_offset, POLICIES[policy])
+        rows = cpu.quantized_lookup_kernel(
+            packed, coding_number(coding), ids, row_offset, POLICIES[policy]
+        )
     except Exception:
         return None
     if len(table.shape) == 2 and coding.dtype is not torch.float64:

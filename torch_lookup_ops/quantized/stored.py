@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..backends.coding import Coding
+from ..backends.coding import MAX_WIDTH, Coding
 
 NAME = "QuantizedTable"
 VERSION = 1
 KEYS = ("header", "packed")
 # A header names its dtype by its place here, so the order is part of the stored form.
 DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
-MAX_WIDTH = 2**31 - 1
 _FIXED_FIELDS = 6
 
 

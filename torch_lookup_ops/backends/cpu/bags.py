@@ -10,22 +10,23 @@ from .calls import bag_arguments, native, rule_arguments, summable
 _bag_sum = native("bag_sum")
 _bag_max = native("bag_max")
 _bag_dots = native("bag_dots")
+sum_given_bags = native("sum_given_bags")
 _stack_ids = native("stack_ids")
 _bag_groups = native("bag_groups")
 
 
 def bag_sum(table: Tensor, weights: Tensor | None, mean: bool, bags: Bags) -> Tensor:
-    return _bag_sum(table, summable(weights, table), mean, *bag_arguments(bags))
+    return _bag_sum(table, 0, summable(weights, table), mean, *bag_arguments(bags))
 
 
 def bag_max(
     table: Tensor, weights: Tensor | None, with_winners: bool, bags: Bags
 ) -> tuple[Tensor, Tensor]:
-    return _bag_max(table, summable(weights, table), with_winners, *bag_arguments(bags))
+    return _bag_max(table, 0, summable(weights, table), with_winners, *bag_arguments(bags))
 
 
 def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
-    return _bag_dots(table, summable(vectors, table), *bag_arguments(bags))
+    return _bag_dots(table, 0, summable(vectors, table), *bag_arguments(bags))
 
 
 def stack_ids(bags: Bags, sizes: Sequence[int]) -> Tensor:

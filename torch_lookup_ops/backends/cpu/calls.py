@@ -1,5 +1,6 @@
 """How Python values become the arguments of the compiled kernels."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ..._compat import fastest_call
 from ...indexing import POLICIES
+from ..coding import Coding
 from ..types import Bags, accumulator_of
 from . import library
 
@@ -21,6 +23,14 @@ def native(name: str) -> Callable[..., Any]:
     """A kernel from csrc/binding. Derivatives belong to the operators that call it."""
     _REGISTRATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")
     return fastest_call(getattr(torch.ops.torch_lookup_ops_cpu, name).default)
+
+
+@functools.cache
+def coding_number(coding: Coding) -> int:
+    """All of `coding` in one argument, since each costs a small call about 0.1 microseconds."""
+    result_type = {torch.float16: 2, torch.bfloat16: 3}.get(coding.dtype, 0)
+    flags = (coding.bits == 8) | coding.signed << 1 | result_type << 2
+    return flags | coding.group_size << 4 | coding.width << 33
 
 
 def rule_arguments(bags: Bags) -> tuple[int, int, bool, int]:
