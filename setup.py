@@ -7,7 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from torch.utils.cpp_extension import BuildExtension, CppExtension
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mbmi2", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 X86 = {"avx512": AVX512, "avx2": AVX2, "baseline": []}
 TARGETS = {"x86_64": X86, "aarch64": {"neon": []}, "arm64": {"neon": []}}

@@ -3,63 +3,11 @@
 #include <bit>
 #include <vector>
 
+#include "kernels/sort.h"
 #include "runtime/memory.h"
 
 namespace tlo {
 namespace {
-
-// A key is an entry's row above its source, so sorting moves one word per entry.
-using Key = uint64_t;
-
-constexpr int64_t kKeysPerThread = 4096;
-constexpr int64_t kFewKeys = 48;
-
-// Cuts the keys into one part per thread. A stable sort gives the same order for any cut.
-struct Parts {
-  int64_t keys;
-  int64_t count;
-
-  explicit Parts(int64_t keys)
-      : keys(keys),
-        count(keys < 2 * kKeysPerThread ? 1 : std::min(keys / kKeysPerThread, thread_count())) {}
-
-  template <class Body>
-  void run(const Body& body) const {
-    parallel_for(count, 1, [&](int64_t first, int64_t end) {
-      for (int64_t part = first; part < end; ++part) {
-        body(part, part_start(keys, count, part), part_start(keys, count, part + 1));
-      }
-    });
-  }
-};
-
-void radix_pass(const Parts& parts, const Key* from, Key* to, int shift, int bits) {
-  const int64_t digits = int64_t{1} << bits;
-  const Key mask = digits - 1;
-  const Buffer<int64_t> cursors(parts.count * digits);
-  parts.run([&, from, shift, mask](int64_t part, int64_t begin, int64_t end) {
-    int64_t* __restrict counts = &cursors[part * digits];
-    std::fill_n(counts, digits, 0);
-    for (int64_t i = begin; i < end; ++i) ++counts[from[i] >> shift & mask];
-  });
-  for (int64_t digit = 0, total = 0; digit < digits; ++digit) {
-    for (int64_t part = 0; part < parts.count; ++part) {
-      total += std::exchange(cursors[part * digits + digit], total);
-    }
-  }
-  parts.run([&](int64_t part, int64_t begin, int64_t end) {
-    int64_t* __restrict next = &cursors[part * digits];
-    const Key *const keys = from, digit_mask = mask;
-    Key* __restrict sorted = to;
-    const int by = shift;
-    for (int64_t i = begin; i < end; ++i) sorted[next[keys[i] >> by & digit_mask]++] = keys[i];
-  });
-}
-
-int pass_count(int64_t keys, int row_bits) {
-  if (keys <= kFewKeys) return 0;
-  return divide_up(row_bits, std::clamp<int>(std::bit_width<uint64_t>(keys) - 2, 6, 12));
-}
 
 // Writes each entry's bag, for entries [begin, begin + count).
 void number_bags(const Segments& segments, int64_t begin, int64_t count, int64_t* bags) {
@@ -107,11 +55,9 @@ void group(const Segments& segments, int64_t row_limit, RowSource rows_of, Group
   if (row_bits + source_bits > 64) {
     throw std::length_error("a gradient's rows times its ids must be less than 2^63");
   }
-  // The passes alternate between two buffers. Starting in the right one ends in `scratch`.
+  // A key is an entry's row above its source, so sorting moves one word per entry.
   const Buffer<Key> scratch(count);
-  const int passes = pass_count(count, row_bits);
-  Key *keys = scratch.get(), *spare = reinterpret_cast<Key*>(groups.sources);
-  if (passes % 2) std::swap(keys, spare);
+  Key* const keys = scratch.get();
 
   const Parts parts(count);
   std::atomic<bool> accepted = true;
@@ -130,12 +76,8 @@ void group(const Segments& segments, int64_t row_limit, RowSource rows_of, Group
   });
   groups.accepted = accepted;
 
-  if (passes == 0) std::sort(keys, keys + count);
-  for (int pass = 0; pass < passes; ++pass, std::swap(keys, spare)) {
-    const int low = part_start(row_bits, passes, pass),
-              high = part_start(row_bits, passes, pass + 1);
-    radix_pass(parts, keys, spare, source_bits + low, high - low);
-  }
+  sort_keys(keys, reinterpret_cast<Key*>(groups.sources), count, source_bits,
+            source_bits + row_bits);
   const Key* end = std::lower_bound(keys, keys + count, static_cast<Key>(row_limit) << source_bits);
   split_into_groups(keys, end - keys, source_bits, groups);
 }
