@@ -1,3 +1,4 @@
+import gpu_support
 import pytest
 import torch
 
@@ -9,10 +10,11 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["cpu", "portable"])
+@pytest.fixture(params=["cpu", "portable", *gpu_support.BACKENDS])
 def backend(request, monkeypatch):
     """Runs a test once on each implementation of the primitives."""
-    monkeypatch.setitem(backends.BY_DEVICE, "cpu", getattr(backends, request.param))
+    found = gpu_support.backend() if request.param == "triton" else getattr(backends, request.param)
+    monkeypatch.setitem(backends.BY_DEVICE, "cpu", found)
     return request.param
 
 

@@ -33,6 +33,7 @@ _is_subclass_like = _C._dispatch_isTensorSubclassLike
 no_torch_function = _C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 never_compiled: Any = torch._disable_dynamo  # Unlike compiler.disable, imports Dynamo lazily.
+assert_on_device = torch._assert_async
 AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 TO_COPY = torch.ops.aten._to_copy.default
 

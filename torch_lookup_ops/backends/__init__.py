@@ -3,13 +3,15 @@
 import torch
 from torch import Tensor
 
-from . import cpu, portable
+from . import cpu, gpu, portable
 from .types import Backend
 
 BY_DEVICE: dict[str, Backend] = {"cpu": cpu}
 
 
 def backend_on(device: torch.device) -> Backend:
+    if device.type == "cuda" and "cuda" not in BY_DEVICE:  # ROCm devices have this type too.
+        BY_DEVICE["cuda"] = gpu.load()
     return BY_DEVICE.get(device.type, portable)
 
 

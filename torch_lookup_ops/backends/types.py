@@ -39,6 +39,10 @@ class RowSums(NamedTuple):
 
     Row `rows[g]` is the sum of `weights[e] * values[sources[e]]` for `e` from `starts[g]` up to
     `starts[g + 1]`. `rows` is strictly increasing, and `values` is a real matrix.
+
+    A GPU backend would have to wait for its device to learn how many rows there are. It returns
+    `padded` sums instead, which end with spare groups: their row is -1, and their entries count
+    for nothing. That backend's own primitives take such sums; other code calls `trimmed` first.
     """
 
     rows: Tensor
@@ -46,12 +50,23 @@ class RowSums(NamedTuple):
     sources: Tensor
     weights: Tensor | None
     values: Tensor
+    padded: bool = False
 
     @classmethod
-    def of_rows(cls, rows: Tensor, values: Tensor) -> "RowSums":
+    def of_rows(cls, rows: Tensor, values: Tensor, padded: bool = False) -> "RowSums":
         """The gradient whose row `rows[g]` is `values[g]`."""
         starts = torch.arange(rows.shape[0] + 1, device=rows.device)
-        return cls(rows, starts, starts[:-1], None, values)
+        return cls(rows, starts, starts[:-1], None, values, padded)
+
+    def trimmed(self) -> "RowSums":
+        """Without spare groups. For padded sums, this waits for the device."""
+        if not self.padded:
+            return self
+        count = (self.rows >= 0).sum(0, keepdim=True)
+        groups, entries = torch.cat([count, self.starts[count]]).tolist()
+        weights = None if self.weights is None else self.weights[:entries]
+        starts, sources = self.starts[: groups + 1], self.sources[:entries]
+        return RowSums(self.rows[:groups], starts, sources, weights, self.values)
 
 
 class Labels(NamedTuple):

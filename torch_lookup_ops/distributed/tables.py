@@ -38,6 +38,7 @@ def _distinct(requests: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     entries = requests.reshape(-1, 1)
     no_values = torch.empty((entries.shape[0], 0), dtype=torch.float32, device=entries.device)
     groups = backend_for(entries).group(no_values, None, Bags(entries, out_of_range="zero"), limit)
+    groups = groups.trimmed()
     numbers = torch.repeat_interleave(groups.starts.diff(), output_size=groups.sources.shape[0])
     places = entries.new_full(entries.shape[:1], MISSING).scatter_(0, groups.sources, numbers)
     return groups.rows, places.view(requests.shape)

@@ -91,11 +91,12 @@ class RowStore:
 
     def map_rows(self, function: Callable[[Tensor], Tensor]) -> None:
         """Applies an elementwise function that keeps zero. It may change its argument."""
-        rows, values = self.compact()
-        self.set_rows(rows, function(values))
+        term = self.padded_sums()
+        self.set_rows(term.rows, function(self._values_of(term)), term.padded)
 
-    def set_rows(self, rows: Tensor, values: Tensor) -> None:
-        self.terms = [RowSums.of_rows(rows, as_matrix(values).to(accumulator_of(self.dtype)))]
+    def set_rows(self, rows: Tensor, values: Tensor, padded: bool = False) -> None:
+        matrix = as_matrix(values).to(accumulator_of(self.dtype))
+        self.terms = [RowSums.of_rows(rows, matrix, padded)]
 
     def zero(self) -> None:
         self.terms, self.covers_all_rows = [], False
@@ -106,6 +107,10 @@ class RowStore:
 
     def row_sums(self) -> RowSums:
         """All rows that count as looked up, as one term."""
+        return self.padded_sums().trimmed()
+
+    def padded_sums(self) -> RowSums:
+        """row_sums for this device's backend alone, which saves waiting for a GPU."""
         if self.dense is None:
             return self._merged()
         matrix = as_matrix(self.dense)
@@ -115,10 +120,7 @@ class RowStore:
     def compact(self) -> tuple[Tensor, Tensor]:
         """The rows' numbers, and a new tensor of their values in at least single precision."""
         term = self.row_sums()
-        precise = accumulator_of(self.dtype)
-        dtype = precise.to_complex() if self.dtype.is_complex else precise
-        shape = (term.rows.shape[0], *self.shape[1:])
-        return term.rows, from_summable(self._backend.sums_compact(term), shape, dtype)
+        return term.rows, self._values_of(term)
 
     def norm(self) -> Tensor:
         return self._backend.sums_norm(self._merged())
@@ -145,8 +147,14 @@ class RowStore:
         self.dense, self.terms = self.read_dense(), []
         return self.dense
 
+    def _values_of(self, term: RowSums) -> Tensor:
+        precise = accumulator_of(self.dtype)
+        dtype = precise.to_complex() if self.dtype.is_complex else precise
+        shape = (term.rows.shape[0], *self.shape[1:])
+        return from_summable(self._backend.sums_compact(term), shape, dtype)
+
     def _compacted(self, term: RowSums) -> RowSums:
-        return RowSums.of_rows(term.rows, self._backend.sums_compact(term))
+        return RowSums.of_rows(term.rows, self._backend.sums_compact(term), term.padded)
 
     def _merged(self) -> RowSums:
         if not self.terms:
@@ -160,7 +168,7 @@ class RowStore:
     def _regrouped(self, terms: Sequence[RowSums]) -> RowSums:
         rows, sources, first = [], [], 0
         for term in terms:
-            if term.rows.shape == term.sources.shape:
+            if term.rows.shape == term.sources.shape and not term.padded:
                 rows.append(term.rows)
             else:
                 counts, entries = term.starts.diff(), term.sources.shape[0]
@@ -173,8 +181,8 @@ class RowStore:
             (first, terms[0].values.shape[1]), terms[0].values.dtype, self.device
         )
         torch.cat([term.values for term in terms], out=values)
-        entries_by_row = Bags(torch.cat(rows).unsqueeze(1))
+        entries_by_row = Bags(torch.cat(rows).unsqueeze(1), out_of_range="zero")
         merged = self._backend.group(values, weights, entries_by_row, self.shape[0])
         return merged._replace(
-            sources=self._backend.lookup(torch.cat(sources), merged.sources, 0, "error")
+            sources=self._backend.lookup(torch.cat(sources), merged.sources, 0, "zero")
         )

@@ -22,7 +22,7 @@ def renorm_rows_(
     backend, size = backend_for(table), table.shape[0]
     try:
         named = Bags(ids.reshape(1, -1), None, row_offset, out_of_range)
-        distinct = backend.group(table, None, named, size).rows
+        distinct = backend.group(table, None, named, size).trimmed().rows
     except IndexError:
         raise bad_id_error("max_norm", ids, size, row_offset) from None
     rows = backend.lookup(table, distinct, 0, "error")

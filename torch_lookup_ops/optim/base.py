@@ -34,9 +34,9 @@ def _row_gradient(grad: Tensor) -> RowSums | None:
     """The rows that were looked up, or None if the gradient is dense."""
     grad = local_part(grad)
     if isinstance(grad, RowGrad):
-        return None if grad.store.covers_all_rows else grad.store.row_sums()
+        return None if grad.store.covers_all_rows else grad.store.padded_sums()
     if grad.is_sparse and grad.sparse_dim() == 1:
-        return RowStore.of_sparse(grad).row_sums()
+        return RowStore.of_sparse(grad).padded_sums()
     return None
 
 

@@ -47,7 +47,7 @@ def update_split_rows(
     parameter: Any, sums: RowSums, table: Tensor, state: Tensor, update: Update
 ) -> None:
     """Row-wise Adagrad where each rank has some columns of a row, and all share its accumulator."""
-    backend = backend_for(table)
+    backend, sums = backend_for(table), sums.trimmed()
     grad = backend.sums_compact(sums) * (-1 if update.maximize else 1)
     if update.weight_decay:
         grad.add_(as_matrix(table[sums.rows]), alpha=update.weight_decay)

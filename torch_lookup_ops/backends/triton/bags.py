@@ -1,0 +1,146 @@
+"""The sum and the maximum of each bag, and each entry's product with its bag's vector."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..types import Bags, accumulator_of
+from .grouping import check_ids
+from .launch import blocks, launch
+from .layouts import block_of, tile_of
+from .numbers import divided
+from .pooling import RUN, Terms, Tile, sum_segments, weighted_rows, with_run_sums
+from .resolve import PADDING, ids_of, require_accepted, rows_of
+from .segments import bounds_of, segment_of, segments_of
+from .tables import Table, cells_of, read_rows, table_of, write_rows
+
+_NO_ENTRY = tl.constexpr(2**63 - 1)
+
+
+def _terms_of(table: Tensor, weights: Tensor | None, bags: Bags) -> Terms:
+    segments, rows = segments_of(bags), table_of(table)
+    ids = ids_of(bags, table.shape[0])
+    if rows.width == 0:
+        check_ids(ids, segments.entries)
+    flat_weights = None if weights is None else weights.resolve_neg().contiguous()
+    return Terms(rows, ids, flat_weights, segments)
+
+
+def _mean_length(terms: Terms) -> int:
+    return blocks(terms.segments.entries, max(terms.segments.total, 1))
+
+
+@triton.jit
+def _sum_bags(
+    terms: Terms,
+    result: Table,
+    MEAN: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    bags, columns = tile_of(result.width, SEGMENTS, COLUMNS)
+    exists = bags < terms.segments.total
+    begin, end = bounds_of(terms.segments, bags, exists)
+    sums, counts = sum_segments(terms, begin, end, columns, ENTRIES)
+    if MEAN:
+        if terms.ids.padding is None:
+            counts = (end - begin)[:, None]
+        sums = divided(sums, tl.maximum(counts, 1))
+    write_rows(result, tl.where(exists, bags, -1)[:, None], columns[None, :], sums)
+
+
+def bag_sum(table: Tensor, weights: Tensor | None, mean: bool, bags: Bags) -> Tensor:
+    terms = _terms_of(table, weights, bags)
+    count, width, length = bags.total, table.shape[1], _mean_length(terms)
+    # Run sums cost a launch, and do not count padding.
+    if length > 8 * RUN.value and not (mean and bags.padding is not None):
+        terms = with_run_sums(terms, table, length)
+    result = torch.empty((count, width), dtype=table.dtype, device=table.device)
+    tile = Tile.of(width, length)
+    programs = tile.programs(count, width)
+    launch(_sum_bags, programs, table.device, terms, table_of(result), mean, **tile.options)
+    require_accepted(terms.ids)
+    return result
+
+
+@triton.jit
+def _max_bags(
+    terms: Terms,
+    result: Table,
+    winners: Table,
+    SEGMENTS: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    bags, columns = tile_of(result.width, SEGMENTS, COLUMNS)
+    exists = bags < terms.segments.total
+    begin, end = bounds_of(terms.segments, bags, exists)
+    best = tl.full((SEGMENTS, ENTRIES, COLUMNS), 0, terms.table.accumulator)
+    places = tl.full(best.shape, _NO_ENTRY, tl.int64)
+    longest, done = tl.max(end - begin), tl.full((), 0, tl.int64)
+    while done < longest:
+        entries = begin[:, None, None] + done + tl.arange(0, ENTRIES)[None, :, None]
+        mask = entries < end[:, None, None]
+        values, rows = weighted_rows(terms, entries, mask, columns[None, None, :])
+        # A NaN beats every number and is never beaten.
+        beats = (best == best) & ((values > best) | (values != values))
+        wins = (rows != PADDING) & (beats | (places == _NO_ENTRY))
+        best, places = tl.where(wins, values, best), tl.where(wins, entries, places)
+        done += ENTRIES
+
+    # Each of the ENTRIES lanes has its own winner. The first of the best of them is the bag's.
+    is_nan = best != best
+    has_nan = tl.max(is_nan.to(tl.int32), 1, keep_dims=True) > 0
+    top = tl.max(tl.where(is_nan | (places == _NO_ENTRY), -float("inf"), best), 1, keep_dims=True)
+    place = tl.min(tl.where(tl.where(has_nan, is_nan, best == top), places, _NO_ENTRY), 1)
+    maxima = tl.sum(tl.where(places == place[:, None, :], best, -0.0), 1)
+    bags = tl.where(exists, bags, -1)[:, None]
+    write_rows(result, bags, columns[None, :], maxima)
+    if winners is not None:
+        cells, stored = cells_of(winners, bags, columns[None, :])
+        tl.store(cells, tl.where(place == _NO_ENTRY, -1, place), mask=stored)
+
+
+def bag_max(
+    table: Tensor, weights: Tensor | None, with_winners: bool, bags: Bags
+) -> tuple[Tensor, Tensor]:
+    terms = _terms_of(table, weights, bags)
+    count, width = bags.total, table.shape[1]
+    result = torch.empty((count, width), dtype=table.dtype, device=table.device)
+    winners = result.new_empty((count if with_winners else 0, width), dtype=torch.int64)
+    tile = Tile.of(width, _mean_length(terms))
+    results = table_of(result), table_of(winners) if with_winners else None
+    launch(_max_bags, tile.programs(count, width), table.device, terms, *results, **tile.options)
+    require_accepted(terms.ids)
+    return result, winners
+
+
+@triton.jit
+def _dot_entries(
+    terms: Terms, vectors: Table, result: tl.tensor, ENTRIES: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    entries = block_of(tl.program_id(0), ENTRIES)
+    exists = entries < terms.segments.entries
+    rows = rows_of(terms.ids, entries, exists)[:, None]
+    bags = tl.where(rows >= 0, segment_of(terms.segments, entries)[:, None], -1)
+    products = tl.full((ENTRIES, COLUMNS), 0, terms.table.accumulator)
+    done = tl.full((), 0, tl.int64)
+    while done < vectors.width:
+        columns = done + tl.arange(0, COLUMNS)[None, :]
+        factors = read_rows(vectors, bags, columns).to(products.dtype)
+        products += read_rows(terms.table, rows, columns) * factors
+        done += COLUMNS
+    tl.store(result + entries, tl.sum(products, 1), mask=exists)
+
+
+def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
+    terms = _terms_of(table, None, bags)
+    entries, tile = terms.segments.entries, Tile.of(table.shape[1], 1)
+    result = torch.empty(entries, dtype=accumulator_of(table.dtype), device=table.device)
+    arguments = terms, table_of(vectors), result, tile.segments, tile.columns
+    programs, warps = blocks(entries, tile.segments), tile.options["num_warps"]
+    launch(_dot_entries, programs, table.device, *arguments, num_warps=warps)
+    require_accepted(terms.ids)
+    return result

@@ -1,0 +1,74 @@
+"""Sums a grouped gradient into a tensor."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..types import RowSums, accumulator_of
+from .launch import launch
+from .layouts import tile_of
+from .pooling import Terms, Tile, sum_segments, with_run_sums
+from .resolve import resolved_ids
+from .segments import Segments, bounds_of
+from .tables import Table, table_of, write_rows
+
+
+def terms_of(sums: RowSums) -> tuple[Terms, int]:
+    """The terms of the sums, and the length of a group that a program should be ready for."""
+    entries = sums.sources.shape[0]
+    segments = Segments(sums.starts, None, sums.rows.shape[0], entries)
+    weights = None if sums.weights is None else sums.weights.contiguous()
+    terms = Terms(table_of(sums.values), resolved_ids(sums.sources), weights, segments)
+    # RowSums.of_rows has one entry in each group, and its sources are a view of its starts.
+    if entries == 0 or sums.sources.data_ptr() == sums.starts.data_ptr():
+        return terms, 1
+    return with_run_sums(terms, sums.values, entries), max(entries // segments.total, 4)
+
+
+@triton.jit
+def groups_of(terms: Terms, rows: tl.tensor, groups: tl.tensor) -> tuple[tl.tensor, ...]:
+    """The row of each group, and its bounds. A spare group has row -1, and counts as empty."""
+    targets = tl.load(rows + groups, mask=groups < terms.segments.total, other=-1)
+    begin, end = bounds_of(terms.segments, groups, targets >= 0)
+    return targets, begin, end
+
+
+@triton.jit
+def _sum_groups(
+    terms: Terms,
+    rows: tl.tensor,
+    result: Table,
+    COMPACT: tl.constexpr,
+    SEGMENTS: tl.constexpr,
+    ENTRIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    groups, columns = tile_of(result.width, SEGMENTS, COLUMNS)
+    targets, begin, end = groups_of(terms, rows, groups)
+    if COMPACT:
+        targets = tl.where(groups < terms.segments.total, groups, -1)
+    sums, _ = sum_segments(terms, begin, end, columns, ENTRIES)
+    write_rows(result, targets[:, None], columns[None, :], sums)
+
+
+def _sum_into(result: Tensor, sums: RowSums, compact: bool) -> Tensor:
+    terms, length = terms_of(sums)
+    tile = Tile.of(result.shape[1], length)
+    programs = tile.programs(sums.rows.shape[0], result.shape[1])
+    arguments = terms, sums.rows.contiguous(), table_of(result), compact
+    launch(_sum_groups, programs, result.device, *arguments, **tile.options)
+    return result
+
+
+def sums_compact(sums: RowSums) -> Tensor:
+    shape, values = (sums.rows.shape[0], sums.values.shape[1]), sums.values
+    return _sum_into(values.new_empty(shape, dtype=accumulator_of(values.dtype)), sums, True)
+
+
+def sums_norm(sums: RowSums) -> Tensor:
+    return torch.linalg.vector_norm(sums_compact(sums))
+
+
+def sums_dense(sums: RowSums, rows: int, dtype: torch.dtype) -> Tensor:
+    return _sum_into(sums.values.new_zeros((rows, sums.values.shape[1]), dtype=dtype), sums, False)
