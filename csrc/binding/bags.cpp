@@ -121,19 +121,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> bag_groups(int64_t rows, Tensor weigh
   const FloatType type = weight_view.float_type();
   const Bags bags = checked_bags(rows, type, weight_view, BAG_ARGUMENTS);
   const int64_t entries = ids.numel(), most = std::min(entries, rows);
-  const auto make = [](int64_t size) { return allocate({size}, aoti_torch_dtype_int64()); };
-  Tensor distinct = make(most), group_starts = make(most + 1), sources = make(entries);
+  // One block, because malloc gives several large ones back to the system after every step.
+  Tensor index = allocate({entries + 2 * most + 1}, aoti_torch_dtype_int64());
   Tensor grouped = allocate({weight_view.count}, weight_view.dtype);
-  Groups groups{distinct.mutable_data_ptr<int64_t>(), group_starts.mutable_data_ptr<int64_t>(),
-                sources.mutable_data_ptr<int64_t>()};
+  int64_t* const data = index.mutable_data_ptr<int64_t>();
+  Groups groups{.rows = data + entries, .starts = data + entries + most, .sources = data};
   group_bags(bags, type, groups, grouped.mutable_data_ptr());
   require_accepted(groups.accepted);
   const int64_t kept = groups.starts[groups.count];
-  const auto head = [](Tensor& tensor, int64_t size) {
-    return size < tensor.numel() ? torch::stable::narrow(tensor, 0, 0, size) : tensor;
-  };
-  return {head(distinct, groups.count), head(group_starts, groups.count + 1), head(sources, kept),
-          head(grouped, kept)};
+  using torch::stable::narrow;
+  return {narrow(index, 0, entries, groups.count),
+          narrow(index, 0, entries + most, groups.count + 1), narrow(index, 0, 0, kept),
+          kept < grouped.numel() ? narrow(grouped, 0, 0, kept) : grouped};
 }
 
 }  // namespace

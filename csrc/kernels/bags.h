@@ -60,7 +60,7 @@ void parallel_bags(const Segments& segments, int64_t row_bytes, const Body& body
 template <class T>
 struct RowReader {
   using Value = Acc<T>;
-  static constexpr int64_t kMaxAhead = 32;
+  static constexpr int64_t kMaxAhead = 64;
   static constexpr int kMostVectors = 32;  // Worth unrolling across a row.
 
   const T* data;
@@ -73,7 +73,7 @@ struct RowReader {
         column_stride(table.width == 1 ? 1 : table.column_stride),
         prefetch_bytes(
             std::clamp<int64_t>(table.width * sizeof(T) * (column_stride == 1), 1, 1024)),
-        ahead(std::clamp<int64_t>(4096 / prefetch_bytes, 4, kMaxAhead)) {}
+        ahead(std::clamp<int64_t>(16384 / prefetch_bytes, 4, kMaxAhead)) {}
 
   bool is_contiguous() const { return column_stride == 1; }
 

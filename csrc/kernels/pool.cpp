@@ -8,8 +8,8 @@ namespace {
 // Longer bags are summed in pieces of this many entries. That spreads one frequent id over the
 // threads, and keeps a long sum accurate.
 constexpr int64_t kPiece = kBlock;
-constexpr int64_t kSumsBytes = 8 << 10;
-constexpr int kPanelVectors = 8;
+constexpr int64_t kSumsBytes = 4 << 10;
+constexpr int kPanelVectors = kVectorBytes == 64 ? 16 : 8;
 
 // A block of whole bags, without the entries that name no row.
 template <class Value>
@@ -96,11 +96,14 @@ class Pooling {
   }
 
  private:
-  // Fills `block` from the entries that start at `begin`, given its starts.
+  // Fills `block` from the entries that start at `begin`, given its starts. The offsets of the
+  // entries after it follow, to be prefetched.
   void fill(Block<Value>& block, int64_t begin, int64_t bags) {
-    const int64_t count = block.starts[bags];
+    const int64_t count = block.starts[bags], ahead = std::max(reader_.ahead, Sums::kAhead);
+    const int64_t known = std::min(count + ahead, bags_.segments.entries() - begin);
     const Found found =
-        count ? locate_rows(table_, bags_.ids, begin, count, block.offsets) : Found::kAll;
+        known ? locate_rows(table_, bags_.ids, begin, known, block.offsets) : Found::kAll;
+    std::fill(block.offsets + known, block.offsets + count + ahead, 0);
     if (found == Found::kRefused) accepted_ = false;
     if (bags_.weights) {
       std::copy_n(static_cast<const Value*>(bags_.weights) + begin, count, block.weights);
@@ -110,11 +113,11 @@ class Pooling {
     for (int64_t bag = 0; bag < bags; ++bag) {
       block.counts[bag] = block.starts[bag + 1] - block.starts[bag];
     }
-    if (found != Found::kAll) drop_absent(block, bags);
-    std::fill_n(block.offsets + block.starts[bags], reader_.ahead, 0);
-    for (int64_t i = 0; i < std::min<int64_t>(reader_.ahead, block.starts[bags]); ++i) {
-      reader_.prefetch_row(block.offsets[i]);
-    }
+    if (found == Found::kAll) return;
+    drop_absent(block, bags);
+    std::transform(block.offsets + count, block.offsets + count + ahead,
+                   block.offsets + block.starts[bags],
+                   [](int64_t offset) { return std::max<int64_t>(offset, 0); });
   }
 
   static void drop_absent(Block<Value>& block, int64_t bags) {
@@ -191,6 +194,8 @@ class Pooling {
         direct ? kBlock : std::clamp<int64_t>(kSumsBytes / sizeof(Value) / width_, 1, kBlock);
     const auto scratch = direct ? Buffer<Value>() : Buffer<Value>(batch * width_);
     const auto sums_for = [&](int64_t at) { return direct ? direct + at * width_ : scratch.get(); };
+    const bool sink_sums = std::is_same_v<Reader, RowReader<Value>> && reader_.is_contiguous() &&
+                           !direct && !mean_ && segments.entries() < 4 * segments.count;
     Block<Value> block;
     while (bag < end) {
       const int64_t begin = segments.start(bag), most = std::min(kBlock, end - bag);
@@ -201,18 +206,21 @@ class Pooling {
       }
       if (bags == 0) {
         sum_long_bag(bag, sums_for(bag));
-        if (!direct) sink(bag, 1, scratch.get());
+        if (!direct) sink({bag, 1, width_, scratch.get()});
         ++bag;
         continue;
       }
       fill(block, begin, bags);
-      for (int64_t first = 0; first < bags; first += batch) {
+      if (sink_sums)
+        sink({bag, bags, width_, table_.data, block.offsets, block.starts, block.weights,
+              scratch.get()});
+      for (int64_t first = 0; !sink_sums && first < bags; first += batch) {
         const int64_t count = std::min(batch, bags - first);
         Value* sums = sums_for(bag + first);
         sum(block, first, count, sums);
         for (int64_t i = 0; mean_ && i < count; ++i)
           divide(sums + i * width_, block.counts[first + i]);
-        if (!direct) sink(bag + first, count, sums);
+        if (!direct) sink({bag + first, count, width_, sums});
       }
       bag += bags;
     }
@@ -247,27 +255,30 @@ bool pool_into(const Table& table, const Bags& bags, bool mean, const int64_t* t
   const int64_t width = table.width;
   const bool direct = !targets && result_type == accumulator_of(result_type);
   return dispatch(result_type, [&]<class T> {
-    return run(table, bags, mean, direct ? result : nullptr,
-               [&](int64_t first, int64_t count, void* data) {
-                 const auto* sums = static_cast<const Acc<T>*>(data);
-                 T* rows = static_cast<T*>(result);
-                 if (!targets) return convert(sums, rows + first * width, count * width);
-                 for (int64_t i = 0; i < count; ++i)
-                   convert(sums + i * width, rows + targets[first + i] * width, width);
-               });
+    const auto store_rows = [=](const Sums sums) {
+      T* const rows = static_cast<T*>(result);
+      if (!targets && !sums.offsets) {
+        return convert(sums.get<Acc<T>>(0).row, rows + sums.first * width, sums.count * width);
+      }
+      for (int64_t i = 0; i < sums.count; ++i) {
+        T* const row = rows + (targets ? targets[sums.first + i] : sums.first + i) * width;
+        for_each_vector<kLanes<Acc<T>>>(
+            width, [=, sum = sums.get<Acc<T>>(i)]<int N>(int64_t at)
+                       TLO_INLINE_LAMBDA { store<N>(row + at, sum.template read<N>(at)); });
+      }
+    };
+    return run(table, bags, mean, direct ? result : nullptr, store_rows);
   });
 }
 
 bool pool_squares(const Table& table, const Bags& bags, void* result) {
-  const int64_t width = table.width;
   return dispatch(table.type, [&]<class T> {
-    return pool(table, bags, [&](int64_t first, int64_t count, void* data) {
-      for (int64_t i = 0; i < count; ++i) {
-        const auto* sum = static_cast<const Acc<T>*>(data) + i * width;
-        static_cast<Acc<T>*>(result)[first + i] =
-            sum_of<Acc<T>>(width, [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
-              return load<N>(sum + at) * load<N>(sum + at);
-            });
+    return pool(table, bags, [=](const Sums sums) {
+      for (int64_t i = 0; i < sums.count; ++i) {
+        const auto square = [sum = sums.get<Acc<T>>(i)]<int N>(int64_t at) TLO_INLINE_LAMBDA {
+          return sum.template read<N>(at) * sum.template read<N>(at);
+        };
+        static_cast<Acc<T>*>(result)[sums.first + i] = sum_of<Acc<T>>(sums.width, square);
       }
     });
   });

@@ -1,5 +1,7 @@
 #include "kernels/update.h"
 
+#include <functional>
+
 #include "kernels/pool.h"
 
 namespace tlo {
@@ -38,6 +40,7 @@ struct Row {
 template <class T>
 class RowUpdater {
   using Value = Acc<T>;
+  using Sum = Sums::Scaled<Value>;
 
  public:
   RowUpdater(const Update& update, const Parameter& parameter, int64_t width)
@@ -58,19 +61,21 @@ class RowUpdater {
 
   template <Rule kRule>
   TLO_INLINE void prefetch_row(int64_t row) const {
-    const int64_t columns = std::min<int64_t>(width_, 256);
-    prefetch(static_cast<T*>(parameter_.data) + row * parameter_.row_stride, columns * sizeof(T));
+    const int64_t columns = std::min<int64_t>(width_, 1024);
+    prefetch<true>(static_cast<T*>(parameter_.data) + row * parameter_.row_stride,
+                   columns * sizeof(T));
     if constexpr (kRule == Rule::kRowwiseAdagrad) {
-      __builtin_prefetch(state(0) + row);
+      __builtin_prefetch(state(0) + row, true);
     } else {
       for (int slot = 0; slot < 3 && state(slot); ++slot) {
-        prefetch(state(slot) + row * width_, columns * sizeof(Value));
+        prefetch<true>(state(slot) + row * width_, columns * sizeof(Value));
       }
     }
   }
 
   template <Rule kRule>
-  TLO_INLINE void apply(int64_t number, Value* sum) const {
+  TLO_INLINE void apply(int64_t number, Sum sum) const {
+    sum.scale *= sign_;
     const Row<T> row{static_cast<T*>(parameter_.data) + number * parameter_.row_stride,
                      static_cast<uint32_t>(mix(seed_ + number))};
     if constexpr (kRule == Rule::kSgd) sgd(row, number * width_, sum);
@@ -83,12 +88,12 @@ class RowUpdater {
   Value* state(int slot) const { return static_cast<Value*>(parameter_.state[slot]); }
 
   template <int N>
-  TLO_INLINE auto decayed_gradient(const Row<T>& row, const Value* sum, int64_t at) const {
-    const auto gradient = sign_ * load<N>(sum + at);
+  TLO_INLINE auto decayed_gradient(const Row<T>& row, Sum sum, int64_t at) const {
+    const auto gradient = sum.template read<N>(at);
     return decay_ == 0 ? gradient : gradient + decay_ * row.template read<N>(at);
   }
 
-  TLO_INLINE void sgd(const Row<T>& row, int64_t start, const Value* sum) const {
+  TLO_INLINE void sgd(const Row<T>& row, int64_t start, Sum sum) const {
     for_each_vector<kLanes<Value>>(width_, [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
       auto step = decayed_gradient<N>(row, sum, at);
       if (state(0)) {
@@ -100,7 +105,7 @@ class RowUpdater {
     });
   }
 
-  TLO_INLINE void adagrad(const Row<T>& row, int64_t start, const Value* sum) const {
+  TLO_INLINE void adagrad(const Row<T>& row, int64_t start, Sum sum) const {
     for_each_vector<kLanes<Value>>(width_, [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
       const auto gradient = decayed_gradient<N>(row, sum, at);
       const auto squares = load<N>(state(0) + start + at) + gradient * gradient;
@@ -110,23 +115,23 @@ class RowUpdater {
     });
   }
 
-  TLO_INLINE void rowwise_adagrad(const Row<T>& row, Value& squares, Value* sum) const {
+  TLO_INLINE void rowwise_adagrad(const Row<T>& row, Value& squares, Sum sum) const {
     squares += sum_of<Value>(width_,
                              [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
                                const auto gradient = decayed_gradient<N>(row, sum, at);
-                               store<N>(sum + at, gradient);
                                return gradient * gradient;
                              }) /
                width_;
     const Value rate = lr_ / (std::sqrt(squares) + eps_);
     for_each_vector<kLanes<Value>>(width_, [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
-      row.template write<N>(at, row.template read<N>(at) - rate * load<N>(sum + at));
+      row.template write<N>(at,
+                            row.template read<N>(at) - rate * decayed_gradient<N>(row, sum, at));
     });
   }
 
-  TLO_INLINE void adamw(const Row<T>& row, int64_t start, const Value* sum) const {
+  TLO_INLINE void adamw(const Row<T>& row, int64_t start, Sum sum) const {
     for_each_vector<kLanes<Value>>(width_, [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
-      const auto gradient = sign_ * load<N>(sum + at);
+      const auto gradient = sum.template read<N>(at);
       const auto mean = beta1_ * load<N>(state(0) + start + at) + gain_ * gradient;
       auto square = beta2_ * load<N>(state(1) + start + at) + square_gain_ * gradient * gradient;
       store<N>(state(0) + start + at, mean);
@@ -152,13 +157,18 @@ template <class T, Rule kRule>
 void run(const Update& update, const Parameter& parameter, const Table& values, const Bags& bags,
          const int64_t* targets) {
   const int64_t width = values.width, last = bags.segments.count - 1;
-  const int64_t ahead = std::clamp<int64_t>(4096 / (width * sizeof(T)), 2, 32);
-  pool(values, bags, [&](int64_t first, int64_t count, void* sums) {
-    // A local copy lets the compiler keep the settings in registers across stores.
+  const int64_t streams =
+      kRule == Rule::kRowwiseAdagrad
+          ? 1
+          : 1 + std::count_if(parameter.state, parameter.state + 3, std::identity{});
+  const int64_t ahead = std::clamp<int64_t>(4096 / (streams * width * sizeof(T)), 2, 48);
+  pool(values, bags, [&](const Sums sums) {
+    // Local copies let the compiler keep these in registers across stores.
     const RowUpdater<T> updater(update, parameter, width);
-    for (int64_t i = 0; i < count; ++i) {
-      updater.template prefetch_row<kRule>(targets[std::min(first + i + ahead, last)]);
-      updater.template apply<kRule>(targets[first + i], static_cast<Acc<T>*>(sums) + i * width);
+    const int64_t *const rows = targets + sums.first, lead = ahead, limit = last - sums.first;
+    for (int64_t i = 0; i < sums.count; ++i) {
+      updater.template prefetch_row<kRule>(rows[std::min(i + lead, limit)]);
+      updater.template apply<kRule>(rows[i], sums.get<Acc<T>>(i));
     }
   });
 }

@@ -108,10 +108,13 @@ TLO_INLINE T sum_of(int64_t count, Term&& term) {
 
 inline constexpr int64_t kCacheLine = 64;
 
+// Memory that will be written is best fetched as such, or other cores must be asked for it twice.
+template <bool kForWriting = false>
 TLO_INLINE void prefetch(const void* start, int64_t bytes) {
   const char* first = static_cast<const char*>(start);
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at);
-  __builtin_prefetch(first + bytes - 1);  // An unaligned row reaches into one more line.
+  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(first + at, kForWriting);
+  // An unaligned row reaches into one more line.
+  __builtin_prefetch(first + bytes - 1, kForWriting);
 }
 
 }  // namespace tlo
