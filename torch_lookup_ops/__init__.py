@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from . import data_parallel as data_parallel
 from . import nn, optim
+from .conversion.convert import convert
+from .conversion.plan import conversion_report
 from .gradients.row_grad import RowGrad
 from .ops.bag import embedding_bag
 from .ops.einsum import einsum
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 __all__ = [
     "QuantizedTable",
     "RowGrad",
+    "conversion_report",
+    "convert",
     "einsum",
     "embedding_bag",
     "embedding_lookup",

@@ -114,7 +114,8 @@ class _QuantizedModule(torch.nn.Module):
 
     def _prepare_for(self, stored: QuantizedTable, assign: bool) -> None:
         check_shape(type(self).__name__, "the stored table", cast(Tensor, stored), self._shape)
-        if self.packed.shape != stored.packed.shape:
+        # Whoever shares the present rows would misread them in another coding.
+        if stored.to(self._coding.dtype).coding != self._coding:
             device = self.packed.device
             self.packed = (
                 stored.packed if assign else empty_packed(len(stored), stored.coding, device)

@@ -1,0 +1,171 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import torch_lookup_ops as tlo
+
+IDS = torch.tensor([[1, 0, 7], [7, 7, 2]])
+
+
+class Scaled(nn.Embedding):
+    def forward(self, ids):
+        return 3 * super().forward(ids)
+
+
+class Named(nn.Embedding):
+    def describe(self):
+        return f"{self.num_embeddings} rows"
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(10, 8, padding_idx=0)
+        self.alias = self.words
+        self.twin = nn.Embedding(10, 8)
+        self.bags = nn.ModuleDict(
+            {mode: nn.EmbeddingBag(10, 8, mode=mode) for mode in ("sum", "max")}
+        )
+        self.scaled, self.named = Scaled(10, 8), Named(10, 8).requires_grad_(False)
+        self.head = nn.Linear(8, 10)
+        self.head.weight = self.twin.weight = self.words.weight
+
+    def forward(self, ids):
+        rows = self.alias(ids) + self.twin(ids) + self.scaled(ids) + self.named(ids)
+        return self.head(rows.sum(1) + sum(bag(ids) for bag in self.bags.values()))
+
+
+def classes(model):
+    return [type(module) for module in model.modules()]
+
+
+def test_the_model_stays_the_same():
+    model = Model()
+    model.twin.eval()
+    model.words.register_forward_hook(lambda module, args, result: result + 1)
+    original, parameters = copy.deepcopy(model), list(model.parameters())
+    assert tlo.convert(model) is model
+    assert type(model.words) is tlo.nn.Embedding and type(model.scaled) is Scaled
+    assert type(model.bags["max"]) is tlo.nn.EmbeddingBag
+    assert type(model.named).forward is tlo.nn.Embedding.forward
+    assert model.named.describe() == "10 rows"
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    assert list(model.state_dict()) == list(original.state_dict())
+    assert [m.training for m in model.modules()] == [m.training for m in original.modules()]
+    assert_close(model(IDS), original(IDS))
+    for each in (model, original):
+        each(IDS).sin().sum().backward()
+    assert_close([p.grad for p in parameters], [p.grad for p in original.parameters()])
+
+
+def test_grad_layout():
+    model = tlo.convert(nn.Sequential(nn.Embedding(10, 4, sparse=True), nn.EmbeddingBag(10, 4)))
+    assert [module.grad_layout for module in model] == ["coo", "dense"]
+    tlo.convert(model, grad_layout="rows")
+    for module in model:
+        module(IDS).sum().backward()
+        assert isinstance(module.weight.grad, tlo.RowGrad)
+
+
+def with_own_forward():
+    module = nn.Embedding(10, 4)
+    module.forward = lambda ids: ids
+    return module
+
+
+def with_own_attribute():
+    module = nn.Embedding(10, 4)
+    module.row_offset = 2
+    return module
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: Scaled(10, 4), "Scaled has its own forward"),
+        (with_own_forward, "forward was replaced"),
+        (with_own_attribute, "own row_offset"),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(10, 4)), "parametrized"),
+    ],
+)
+def test_left_alone(make, reason, bits):
+    module = make()
+    before = classes(module)
+    assert classes(tlo.convert(module, bits=bits)) == before
+    (outcome,) = tlo.conversion_report(module)
+    assert not outcome.converted and reason in str(outcome)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_quantizing_keeps_ties(bits):
+    model = Model()
+    expected, report = copy.deepcopy(model), str(tlo.conversion_report(model, bits=bits))
+    tlo.convert(model, bits=bits)
+    assert model.head.weight.packed is model.words.packed is model.twin.packed
+    assert [o.bits for o in tlo.conversion_report(model)] == [8, 8, bits, bits, None, bits]
+    assert "words: quantized to 8 bits (shared with the output head head" in report
+    assert str(tlo.conversion_report(model, bits=bits)) == report
+    assert {name for name, _ in model.named_parameters()} == {"scaled.weight", "head.bias"}
+    for outcome in tlo.conversion_report(model):
+        if outcome.bits:
+            weight = expected.get_submodule(outcome.name).weight
+            assert_close(outcome.module.weight.dequantize(), weight, rtol=0, atol=3 / 2**bits)
+            weight.data = outcome.module.weight.dequantize()
+    for ids in (IDS, IDS.repeat(5, 1)):
+        with torch.no_grad():
+            assert_close(model(ids), expected(ids), rtol=1e-5, atol=1e-4)
+    for each in (model, expected):
+        each(IDS).sum().backward()
+    assert_close(model.scaled.weight.grad, expected.scaled.weight.grad)
+    assert model.double()(IDS).dtype == torch.float64
+
+
+def test_tables_that_must_stay_float():
+    model = nn.Module()
+    model.limited, model.shared = nn.Embedding(10, 4, max_norm=1), nn.Embedding(10, 4)
+    model.output = model.shared.weight
+    tlo.convert(model, bits=8)
+    assert type(model.limited) is type(model.shared) is tlo.nn.Embedding
+    assert model.output is model.shared.weight
+    limited, shared = tlo.conversion_report(model, bits=8)
+    assert "max_norm" in limited.reason and "output is the same tensor" in shared.reason
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_copies_and_stored_models(bits):
+    model = tlo.convert(tlo.convert(Model()), bits=bits)
+    with torch.device("meta"):
+        empty = tlo.convert(Model(), bits=bits)
+    empty.load_state_dict(model.state_dict(), assign=True)
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), empty):
+        assert classes(twin) == classes(model)
+        assert_close(twin(IDS), model(IDS))
+
+
+def test_compiled(fresh_compiler):
+    model = tlo.convert(Model(), bits=4)
+    assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(IDS), model(IDS))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"bits": 8}, r"in named, .*table\[3, 1\] is nan"),
+        ({"bits": 3}, "bits is 3"),
+        ({"grad_layout": "sparse"}, "grad_layout"),
+        ({"group_size": 4}, "needs bits"),
+        ({"bits": 8, "group_size": 0}, "group_size is 0"),
+    ],
+)
+def test_a_failure_changes_nothing(options, message):
+    model = Model()
+    model.named.weight[3, 1] = float("nan")
+    before = classes(model), list(model.state_dict())
+    with pytest.raises(ValueError, match=message):
+        tlo.convert(model, **options)
+    assert (classes(model), list(model.state_dict())) == before

@@ -1,0 +1,55 @@
+"""What convert makes of a Linear whose weight is a table that it quantizes."""
+
+import torch
+from torch import Tensor
+
+from .._compat import is_eager
+from ..backends import backend_for
+from ..backends.types import Bags
+from ..quantized.table import QuantizedTable
+
+# Up to this many vectors, reading the codes once for each beats dequantizing them for a matmul.
+_FEW_VECTORS = 4
+# Elements dequantized at a time, so that they are still in the cache when the matmul reads them.
+_BLOCK = 1 << 20
+
+
+class TiedHead(torch.nn.Linear):
+    """Multiplies by the table of a quantized embedding module, and stores no weight of its own."""
+
+    _source: torch.nn.Module
+
+    def tie_to(self, source: torch.nn.Module) -> None:
+        vars(self)["_source"] = source  # Not as a child, or the table would be saved twice.
+
+    @property
+    def weight(self) -> QuantizedTable:  # type: ignore[override]
+        return self._source.weight  # type: ignore[return-value]
+
+    def forward(self, input: Tensor) -> Tensor:
+        table = self.weight
+        if (
+            not is_eager(input, table.packed)
+            or (input.requires_grad and torch.is_grad_enabled())
+            or torch.is_autocast_enabled(input.device.type)
+            or (input.shape[-1:], input.dtype, input.device)
+            != (table.shape[1:], table.dtype, table.device)
+        ):
+            return torch.nn.functional.linear(input, table.dequantize(), self.bias)
+        scores = _scores(input.detach().reshape(input.shape[:-1].numel(), self.in_features), table)
+        scores = scores.view(*input.shape[:-1], len(table))
+        return scores if self.bias is None else scores.add_(self.bias)
+
+
+def _scores(vectors: Tensor, table: QuantizedTable) -> Tensor:
+    backend, (rows, width) = backend_for(vectors), table.shape
+    if len(vectors) <= _FEW_VECTORS and table.dtype != torch.float64:
+        every_row = Bags(torch.arange(rows, device=table.device).expand(len(vectors), rows))
+        return backend.quantized_dots(table.packed, table.coding, vectors, every_row).to(
+            table.dtype
+        )
+    scores = backend.empty_table((len(vectors), rows), table.dtype, table.device)
+    step = max(_BLOCK // max(width, 1), 1)
+    for first in range(0, rows, step):
+        torch.mm(vectors, table[first : first + step].t(), out=scores[:, first : first + step])
+    return scores
