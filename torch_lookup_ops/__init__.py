@@ -12,6 +12,7 @@ from .ops.bag import embedding_bag
 from .ops.einsum import einsum
 from .ops.log_softmax import log_softmax_take
 from .ops.lookup import embedding_lookup
+from .ops.rows import Rows
 from .ops.take import take_along_axis
 from .ops.validate import validate
 from .quantized.quantize import quantize
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = [
     "QuantizedTable",
     "RowGrad",
+    "Rows",
     "conversion_report",
     "convert",
     "einsum",

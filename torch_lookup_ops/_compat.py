@@ -177,13 +177,13 @@ def aliased_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any
 
 
 def register_container(
-    cls: type, take_apart: Callable[..., Any], put_together: Callable[..., Any], attribute: str
+    cls: type, take_apart: Callable[..., Any], put_together: Callable[..., Any], *attributes: str
 ) -> None:
-    """Lets torch.export and tree_map see the one tensor in a `cls`. Its other parts are JSON."""
+    """Lets torch.export and tree_map see the tensors in a `cls`. Its other parts are JSON."""
 
     def with_keys(value: Any) -> Any:
         tensors, rest = take_apart(value)
-        return [(GetAttrKey(attribute), tensors[0])], rest
+        return list(zip(map(GetAttrKey, attributes), tensors, strict=True)), rest
 
     name = f"{cls.__module__}.{cls.__name__}"
     register_pytree_node(

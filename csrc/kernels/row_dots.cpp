@@ -9,16 +9,8 @@ bool row_dots(const Table& table, const Bags& bags, const void* vectors, void* r
     using Value = typename Reader::Value;
     const auto visit = [=](int64_t bag, int64_t entry, int64_t offset) TLO_INLINE_LAMBDA {
       const Value* vector = static_cast<const Value*>(vectors) + bag * width;
-      const auto product = [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
-        return reader.template read<N>(offset, at) * load<N>(vector + at);
-      };
-      Value dot = 0;
-      if (offset >= 0 && reader.is_contiguous()) {
-        dot = sum_of<Value>(width, product);
-      } else if (offset >= 0) {
-        for (int64_t at = 0; at < width; ++at) dot += product.template operator()<1>(at)[0];
-      }
-      static_cast<Value*>(result)[entry] = dot;
+      static_cast<Value*>(result)[entry] =
+          offset < 0 ? 0 : dot_with_row(reader, offset, vector, width);
     };
     const int64_t grain = grain_for(width * sizeof(Value) + kCacheLine);
     parallel_for(bags.segments.entries(), grain, [&](int64_t begin, int64_t end) {

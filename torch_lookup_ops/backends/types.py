@@ -69,6 +69,15 @@ class RowSums(NamedTuple):
         return RowSums(self.rows[:groups], starts, sources, weights, self.values)
 
 
+class Factor(NamedTuple):
+    """The rows of a matrix that `ids`, of any shape and strides, name in row-major order."""
+
+    table: Tensor
+    ids: Tensor
+    row_offset: int = 0
+    out_of_range: str = "error"
+
+
 class Labels(NamedTuple):
     """For logits [*positions, classes], the `indices` [*positions, k] of the classes to score."""
 
@@ -204,6 +213,31 @@ class Backend(Protocol):
         self, sums: RowSums, table: Tensor, states: Sequence[Tensor], update: Update
     ) -> None:
         """Applies `update` to the rows of `sums`. The table is real, of any rank and strides."""
+
+    def row_products(self, factors: Sequence[Factor]) -> Tensor:
+        """The elementwise products [ids, width] of up to four factors with equally many ids.
+
+        Tables may differ in dtype, but not in their accumulator dtype, which is that of the
+        results here and in the next four primitives. A missing id names a row of zeros.
+        """
+
+    def product_dots(self, factors: Sequence[Factor]) -> Tensor:
+        """The last factor's rows dotted with row_products of the others, at the shape of its ids.
+
+        It may have k times as many ids as they do; each product then serves k in a row.
+        """
+
+    def weighted_sums(self, factor: Factor, weights: Tensor | None) -> Tensor:
+        """bag_sum over the last axis of the ids, without its rounding to the table's dtype."""
+
+    def matrix_products(self, table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
+        """`table[ids[e]] @ vectors[e]`, for a 3-D table of any strides. Bags hold one id each."""
+
+    def outer_sums(self, left: Tensor, groups: RowSums) -> Tensor:
+        """For each group, the sum of outer(left[s], groups.values[s]) over its sources s.
+
+        There are no weights, and a group may be empty.
+        """
 
     def log_softmax_take(self, logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
         """Log-probabilities [*positions, k] and norms [*positions, 2], in the accumulator dtype.

@@ -2,6 +2,7 @@
 
 from .bags import *
 from .contract import *
+from .fused_rows import *
 from .log_softmax import *
 from .quantized import *
 from .row_sums import *

@@ -1,0 +1,238 @@
+#include "kernels/row_matrices.h"
+
+namespace tlo {
+namespace {
+
+// A tile of sums fills half of the registers. At an edge, it repeats the last row or overlaps the
+// columns before it, so there are no loops for remainders.
+constexpr int kTileRows = kVectorBytes == 64 ? 4 : 2;
+constexpr int kTileColumns = 4;
+// Long sums are cut into pieces of this many terms, which keeps them accurate and in the cache.
+constexpr int64_t kPiece = 128;
+constexpr int64_t kMatrixPrefetchBytes = 4096;
+
+// Calls body<N>() for the most lanes that fit in `count`.
+template <int N, class Body>
+TLO_INLINE void with_lanes(int64_t count, Body&& body) {
+  if constexpr (N > 1) {
+    if (count < N) return with_lanes<(N > 4 ? N / 2 : 1)>(count, body);
+  }
+  body.template operator()<N>();
+}
+
+// Sums neighbouring lanes of `a`, and then of `b`.
+template <class V>
+TLO_INLINE V fold(V a, V b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) TLO_INLINE_LAMBDA {
+    return __builtin_shufflevector(a, b, (2 * I)...) +
+           __builtin_shufflevector(a, b, (2 * I + 1)...);
+  }(std::make_integer_sequence<int, kLanesOf<V>>{});
+}
+
+// Stores the sum of each of four vectors' lanes, with fewer shuffles than one at a time.
+template <class V, class Value>
+TLO_INLINE void store_sums(const V (&four)[4], int64_t count, Value* to) {
+  Value sums[4];
+  if constexpr (kLanesOf<V> < 4) {
+    for (int k = 0; k < 4; ++k) sums[k] = sum_lanes(four[k]);
+  } else {
+    V all = fold(fold(four[0], four[1]), fold(four[2], four[3]));
+    for (int lanes = kLanesOf<V>; lanes > 4; lanes /= 2) all = fold(all, all);
+    std::memcpy(sums, &all, sizeof sums);
+  }
+  if (count >= 4) return void(std::memcpy(to, sums, sizeof sums));
+  for (int k = 0; k < 3; ++k) {
+    if (k < count) to[k] = sums[k];
+  }
+}
+
+// results[m][column] = the sum over k of weight(m, k) * row(k)[column], added to what is there
+// if it `adds`. Only single lanes honour `column_stride`.
+template <int N, int M, class Value, class Weight, class Row>
+TLO_INLINE void combine_rows(int64_t terms, int64_t width, int64_t column_stride, Weight weight,
+                             Row row, bool adds, Value* const* results) {
+  for (int64_t first = 0; first < width; first += kTileColumns * N) {
+    int64_t columns[kTileColumns];
+    Vec<Value, N> sums[M][kTileColumns] = {};
+    for (int c = 0; c < kTileColumns; ++c) columns[c] = std::min(first + c * N, width - N);
+    for (int64_t k = 0; k < terms; ++k) {
+      const auto* from = row(k);
+      for (int c = 0; c < kTileColumns; ++c) {
+        const auto lanes = load<N>(from + columns[c] * (N == 1 ? column_stride : 1));
+        for (int m = 0; m < M; ++m) sums[m][c] += weight(m, k) * lanes;
+      }
+    }
+    for (int m = 0; adds && m < M; ++m) {
+      for (int c = 0; c < kTileColumns; ++c) sums[m][c] += load<N>(results[m] + columns[c]);
+    }
+    // Columns that an earlier tile has finished must not be added to twice.
+    const int64_t done = first - columns[0];
+    for (int m = 0; m < M; ++m) {
+      if (done > 0) {
+        for (int lane = done; lane < N; ++lane) results[m][columns[0] + lane] = sums[m][0][lane];
+      } else {
+        for (int c = 0; c < kTileColumns; ++c) store<N>(results[m] + columns[c], sums[m][c]);
+      }
+    }
+  }
+}
+
+// For a matrix whose inputs lie side by side: a dot product for each output.
+template <int N, int M, class T>
+void times_by_dots(const Matrices& shape, const T* matrix, const Acc<T>* const* vectors,
+                   Acc<T>* const* results) {
+  using Lanes = Vec<Acc<T>, N>;
+  const int64_t inputs = shape.inputs, whole = inputs / N * N;
+  const auto is_new = lane_numbers<Acc<T>, N>() >= static_cast<Acc<T>>(N - (inputs - whole));
+  for (int64_t first = 0; first < shape.outputs; first += 4) {
+    const T* rows[4];
+    for (int r = 0; r < 4; ++r) {
+      rows[r] = matrix + std::min(first + r, shape.outputs - 1) * shape.output_stride;
+    }
+    Lanes sums[M][4] = {};
+    const auto add = [&](int64_t at, auto keep) TLO_INLINE_LAMBDA {
+      for (int r = 0; r < 4; ++r) {
+        const Lanes row = keep(load<N>(rows[r] + at));
+        for (int m = 0; m < M; ++m) sums[m][r] += row * keep(load<N>(vectors[m] + at));
+      }
+    };
+    for (int64_t at = 0; at < whole; at += N) add(at, [](Lanes lanes) { return lanes; });
+    if (whole < inputs) add(inputs - N, [&](Lanes lanes) { return is_new ? lanes : Lanes{}; });
+    for (int m = 0; m < M; ++m) store_sums(sums[m], shape.outputs - first, results[m] + first);
+  }
+}
+
+// For any other matrix: a weighted sum of its columns.
+template <int N, int M, class T>
+void times_by_columns(const Matrices& shape, const T* matrix, const Acc<T>* const* vectors,
+                      Acc<T>* const* results) {
+  const int64_t stride = shape.input_stride;
+  for (int64_t first = 0; first == 0 || first < shape.inputs; first += kPiece) {
+    combine_rows<N, M>(
+        std::min(kPiece, shape.inputs - first), shape.outputs, shape.output_stride,
+        [=](int m, int64_t k) { return vectors[m][first + k]; },
+        [=](int64_t k) { return matrix + (first + k) * stride; }, first > 0, results);
+  }
+}
+
+template <class T>
+using Times = void (*)(const Matrices&, const T*, const Acc<T>* const*, Acc<T>* const*);
+
+template <int M, class T>
+Times<T> times_for(const Matrices& shape) {
+  constexpr int kWide = kLanes<Acc<T>>;
+  Times<T> times;
+  if (shape.input_stride == 1) {
+    with_lanes<kWide>(shape.inputs, [&]<int N> { times = times_by_dots<N, M, T>; });
+  } else {
+    with_lanes<kWide>(shape.output_stride == 1 ? shape.outputs : 1,
+                      [&]<int N> { times = times_by_columns<N, M, T>; });
+  }
+  return times;
+}
+
+template <class T>
+void multiply_groups(const Matrices& shape, const int64_t* rows, const GroupedEntries& groups,
+                     const Acc<T>* vectors, Acc<T>* result) {
+  const Times<T> times_tile = times_for<kTileRows, T>(shape), times_one = times_for<1, T>(shape);
+  const Segments& segments = groups.segments;
+  const T* data = static_cast<const T*>(shape.data);
+  const int64_t bytes = shape.outputs * shape.inputs * sizeof(T);
+  const int64_t entries = segments.entries();
+  const int64_t tasks = std::min(divide_up(entries, grain_for(bytes / 2)), 4 * thread_count());
+  parallel_tasks(tasks, [&](int64_t task) {
+    int64_t at = part_start(entries, tasks, task);
+    const int64_t end = part_start(entries, tasks, task + 1);
+    for (int64_t group = segments.bag_of(at); at < end; ++group) {
+      const T* matrix = data + rows[group] * shape.row_stride;
+      if (group + 1 < segments.count) {
+        prefetch(data + rows[group + 1] * shape.row_stride, std::min(bytes, kMatrixPrefetchBytes));
+      }
+      for (const int64_t stop = std::min(end, segments.start(group + 1)); at < stop;) {
+        const int count = stop - at >= kTileRows ? kTileRows : 1;
+        const Acc<T>* inputs[kTileRows];
+        Acc<T>* outputs[kTileRows];
+        for (int m = 0; m < count; ++m, ++at) {
+          const int64_t later = groups.sources[std::min(at + kTileRows, entries - 1)];
+          prefetch(vectors + later * shape.inputs, shape.inputs * sizeof(Acc<T>));
+          inputs[m] = vectors + groups.sources[at] * shape.inputs;
+          outputs[m] = result + groups.sources[at] * shape.outputs;
+        }
+        (count == 1 ? times_one : times_tile)(shape, matrix, inputs, outputs);
+      }
+    }
+  });
+}
+
+// Rows [first, end) of one group's sum.
+template <int N, class Value>
+void sum_outer_rows(const int64_t* sources, int64_t entries, const Value* left, int64_t left_width,
+                    const Value* right, int64_t right_width, int64_t first, int64_t end,
+                    Value* sum) {
+  for (int64_t done = 0; done == 0 || done < entries; done += kPiece, sources += kPiece) {
+    for (int64_t i = first; i < end; i += kTileRows) {
+      int64_t places[kTileRows];
+      Value* results[kTileRows];
+      for (int m = 0; m < kTileRows; ++m) {
+        places[m] = std::min(i + m, end - 1), results[m] = sum + places[m] * right_width;
+      }
+      combine_rows<N, kTileRows>(
+          std::min(kPiece, entries - done), right_width, 1,
+          [&](int m, int64_t k) { return left[sources[k] * left_width + places[m]]; },
+          [=](int64_t k) { return right + sources[k] * right_width; }, done > 0, results);
+    }
+  }
+}
+
+template <class Value>
+void sum_outer_products(const GroupedEntries& groups, const Value* left, int64_t left_width,
+                        const Value* right, int64_t right_width, Value* result) {
+  const Segments& segments = groups.segments;
+  const int64_t size = left_width * right_width;
+  // A few large groups are shared out by rows of their sums.
+  const int64_t tiles = divide_up(left_width, kTileRows);
+  const int64_t parts = std::min(tiles, divide_up(2 * thread_count(), segments.count));
+  const auto sum_groups = [&](int64_t begin, int64_t end, int64_t first_row, int64_t end_row) {
+    with_lanes<kLanes<Value>>(right_width, [&]<int N> {
+      for (int64_t group = begin; group < end; ++group) {
+        const int64_t start = segments.start(group);
+        sum_outer_rows<N>(groups.sources + start, segments.start(group + 1) - start, left,
+                          left_width, right, right_width, first_row, end_row,
+                          result + group * size);
+      }
+    });
+  };
+  if (parts == 1 || segments.entries() < 2 * grain_for(size)) {
+    return parallel_bags(
+        segments, size, [&](int64_t begin, int64_t end) { sum_groups(begin, end, 0, left_width); });
+  }
+  parallel_tasks(segments.count * parts, [&](int64_t task) {
+    const auto row_of = [&](int64_t part) {
+      return std::min(part_start(tiles, parts, part) * kTileRows, left_width);
+    };
+    sum_groups(task / parts, task / parts + 1, row_of(task % parts), row_of(task % parts + 1));
+  });
+}
+
+}  // namespace
+
+void matrix_products(const Matrices& matrices, const int64_t* rows, const GroupedEntries& groups,
+                     const void* vectors, void* result) {
+  if (matrices.outputs == 0) return;
+  dispatch(matrices.type, [&]<class T> {
+    multiply_groups<T>(matrices, rows, groups, static_cast<const Acc<T>*>(vectors),
+                       static_cast<Acc<T>*>(result));
+  });
+}
+
+void outer_sums(FloatType type, const GroupedEntries& groups, const void* left, int64_t left_width,
+                const void* right, int64_t right_width, void* result) {
+  if (groups.segments.count == 0 || left_width == 0 || right_width == 0) return;
+  dispatch(type, [&]<class T> {
+    sum_outer_products(groups, static_cast<const Acc<T>*>(left), left_width,
+                       static_cast<const Acc<T>*>(right), right_width,
+                       static_cast<Acc<T>*>(result));
+  });
+}
+
+}  // namespace tlo
