@@ -21,7 +21,7 @@ WORKLOADS = [
     ("negative sampling", "b|d,bk|d->bk", {"b": 4096, "k": 11, "d": 100}, [100_000] * 2, "zipf"),
     ("factorisation", "b|d,b|d->b", {"b": 32768, "d": 64}, [1_000_000, 100_000], "uniform"),
     ("DistMult", "b|d,b|d,b|d->b", {"b": 16384, "d": 200}, [100_000, 500, 100_000], "zipf"),
-    ("DistMult negatives", "b|d,b|d,bk|d->bk", {"b": 1024, "k": 64, "d": 256}, [40_000, 200, 40_000], "uniform"),
+    ("k tails", "b|d,b|d,bk|d->bk", {"b": 1024, "k": 64, "d": 256}, [40_000] * 3, "uniform"),
     ("weighted sum", "bk,bk|d->bd", {"b": 2048, "k": 50, "d": 64}, [500_000], "zipf"),
     ("16 adapters", "b|ij,bj->bi", {"b": 8192, "i": 64, "j": 64}, [16], "uniform"),
     ("per-user adapters", "bi,b|ij->bj", {"b": 4096, "i": 128, "j": 16}, [20_000], "uniform"),
