@@ -18,7 +18,7 @@ using Lanes = Vec<Acc<T>>;
 template <class T>
 inline constexpr int kLanesFor = kLanes<Acc<T>>;
 
-// The first `count` lanes, of 1 up to all.
+// The first `count` lanes.
 template <class T>
 class FirstLanes {
  public:

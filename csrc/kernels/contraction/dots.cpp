@@ -10,6 +10,7 @@ constexpr int64_t kShortestPart = 4096, kLongestPart = 16384, kMostRunsInPart = 
 template <class T, class Line>
 TLO_INLINE Lanes<T> sum_along(const Line& line, int64_t length) {
   constexpr int kWide = kLanesFor<T>;
+  if constexpr (Line::kIsStrided) return Lanes<T>{line.sum_one_by_one(length)};
   const int64_t last = (length - 1) & -kWide;
   Lanes<T> total = line.first(last, FirstLanes<T>(length - last));
   int64_t at = 0;
@@ -54,7 +55,10 @@ void dots(const Contraction& problem, int64_t first, int64_t last, const Part& p
 double cost_of_dots(const Contraction& problem, int along) {
   const Axis& axis = problem.summed.begin()[along];
   const double runs = problem.summed.count() / axis.size;
-  return problem.kept.count() * (runs * (cost_of_line(problem, axis) + 3) + 4);
+  const double line = count_vectors(problem, axis) > 0
+                          ? cost_of_line(problem, axis)
+                          : 0.5 * axis.size * (problem.operand_count + 1);
+  return problem.kept.count() * (runs * (line + 3) + 2);
 }
 
 void contract_by_dots(Contraction& problem, int along) {
@@ -66,9 +70,10 @@ void contract_by_dots(Contraction& problem, int along) {
   const int64_t tasks = problem.kept.count();
   const int64_t longest =
       std::min(kMostRunsInPart * std::min(axis.size, kLongestPart), kLongestPart);
-  run_in_parts(
-      problem, count_parts(problem, tasks, kShortestPart, longest), tasks, cycles,
-      [&](int64_t first, int64_t last, const Part& part) { run(problem, first, last, part); });
+  run_in_parts(problem, split_sums(problem, problem.summed.count(), tasks, kShortestPart, longest),
+               tasks, cycles, [&](int64_t first, int64_t last, const Part& part) {
+                 run(problem, first, last, part);
+               });
 }
 
 }  // namespace tlo

@@ -21,4 +21,14 @@ void contract_by_rows(Contraction& problem, int along);
 double cost_of_tiles(const Contraction& problem, int right);
 void contract_by_tiles(Contraction& problem, int right);
 
+// For operands that are transposed against each other or the result. Squares of them are
+// transposed in registers, so that lanes run along the contiguous axis of tensor `leader`.
+double cost_of_squares(const Contraction& problem, int leader);
+void contract_by_squares(Contraction& problem, int leader);
+
+// For batches of tiny matrices. Lanes cover the last `block_rank` axes of the result, and pick
+// their factors from operands that are held whole in registers.
+double cost_of_shuffles(const Contraction& problem, int block_rank);
+void contract_by_shuffles(Contraction& problem, int block_rank);
+
 }  // namespace tlo

@@ -33,21 +33,20 @@ void add_parts(const Acc<T>* partial, int64_t parts, int64_t count, T* result) {
 
 }  // namespace
 
-int64_t count_parts(const Contraction& problem, int64_t independent_tasks, int64_t shortest,
-                    int64_t longest) {
-  const int64_t length = problem.summed.count();
-  if (length < 2 * shortest && length <= longest) return 1;
+Split split_sums(const Contraction& problem, int64_t length, int64_t independent_tasks,
+                 int64_t shortest, int64_t longest) {
+  if (length < 2 * shortest && length <= longest) return {length, 1};
   const int64_t for_threads = std::bit_floor<uint64_t>(
       std::min(divide_up(kEnoughTasks, independent_tasks), length / shortest));
   const int64_t for_accuracy = divide_up(length, longest);
   const int64_t even = for_accuracy > 1 ? for_accuracy + for_accuracy % 2 : 1;
   const int64_t most = std::min(length, kMostPartialSums / problem.kept.count());
-  return std::max<int64_t>(1, std::min(std::max(for_threads, even), most));
+  return {length, std::max<int64_t>(1, std::min(std::max(for_threads, even), most))};
 }
 
-void run_in_parts(const Contraction& problem, int64_t parts, int64_t tasks, double cycles,
+void run_in_parts(const Contraction& problem, Split split, int64_t tasks, double cycles,
                   FunctionRef<void(int64_t, int64_t, const Part&)> body) {
-  const int64_t length = problem.summed.count(), count = problem.kept.count();
+  const int64_t length = split.length, parts = split.parts, count = problem.kept.count();
   const int64_t grain = std::max(1.0, kCyclesPerThread / cycles * parts * tasks);
   if (parts == 1) {
     return parallel_for(

@@ -7,19 +7,24 @@
 
 namespace tlo {
 
-// Positions of `summed`. Their sums go to `partial`, which is laid out as the result but has the
+// Some terms of every sum. Their sums go to `partial`, which is laid out as the result but has the
 // accumulator's type, or to the result itself if `partial` is null.
 struct Part {
   int64_t begin, end;
   void* partial;
 };
 
-// How many parts to cut the sums into. It follows from sizes alone, so rounding does too.
-int64_t count_parts(const Contraction& problem, int64_t independent_tasks, int64_t shortest,
-                    int64_t longest);
+// `length` terms in so many `parts`.
+struct Split {
+  int64_t length, parts;
+};
+
+// Parts of `shortest` to `longest` terms. They follow from sizes alone, so rounding does too.
+Split split_sums(const Contraction& problem, int64_t length, int64_t independent_tasks,
+                 int64_t shortest, int64_t longest);
 
 // Calls body(first task, end task, part) until every part has had all tasks, and adds the parts up.
-void run_in_parts(const Contraction& problem, int64_t parts, int64_t tasks, double cycles,
+void run_in_parts(const Contraction& problem, Split split, int64_t tasks, double cycles,
                   FunctionRef<void(int64_t, int64_t, const Part&)> body);
 
 // Writes the sums of a part to where they belong.
@@ -44,7 +49,7 @@ struct Sink {
     visit([&](auto* to) TLO_INLINE_LAMBDA { store<1>(to + offset, Vec<Acc<T>, 1>{sum}); });
   }
 
-  void put_row(int64_t offset, int64_t stride, const Acc<T>* sums, int64_t count) const {
+  TLO_INLINE void put_row(int64_t offset, int64_t stride, const Acc<T>* sums, int64_t count) const {
     if (stride != 1) {
       for (int64_t at = 0; at < count; ++at) put(offset + at * stride, sums[at]);
       return;

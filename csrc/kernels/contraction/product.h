@@ -23,6 +23,8 @@ class Product {
   // The product along the axis, from some offsets on.
   class Line {
    public:
+    static constexpr bool kIsStrided = Vectors == 0;
+
     TLO_INLINE Line(const Product& product, const Offsets& offsets) : product_(product) {
       for (int at = 0; at < (Vectors > 0 ? Vectors : kMaxOperands); ++at) {
         data_[at] = product.data_[at] + offsets[at];
@@ -47,6 +49,23 @@ class Product {
       return Scaled ? lanes.keep(product) : product;  // Zero times an infinite scale is not zero.
     }
 
+    // For operands with any strides, which are read sooner one by one than as lanes.
+    TLO_INLINE Acc<T> sum_one_by_one(int64_t length) const {
+      const Offsets& strides = product_.strides_;
+      const auto element = [&](int operand, int64_t at) TLO_INLINE_LAMBDA {
+        return load<1>(data_[operand] + at * strides[operand])[0];
+      };
+      double sum = 0;
+      if (product_.count_ == 1) {
+        for (int64_t at = 0; at < length; ++at) sum += element(0, at);
+        return sum;
+      }
+      for (int64_t at = 0; at < length; ++at) {
+        sum += element(0, at) * element(1, at) * (product_.count_ > 2 ? element(2, at) : 1);
+      }
+      return sum;
+    }
+
    private:
     template <class Read>
     TLO_INLINE Lanes<T> multiply(Read&& read) const {
@@ -56,21 +75,28 @@ class Product {
     }
 
     __attribute__((noinline)) Lanes<T> gathered(int64_t at, int count) const {
+      const FirstLanes<T> lanes(count);
       Lanes<T> product = splat<kWide>(Acc<T>{1});
       for (int operand = 0; operand < product_.count_; ++operand) {
         const int64_t stride = product_.strides_[operand];
         const T* from = data_[operand] + at * stride;
         if (stride == 1) {
-          product *= FirstLanes<T>(count).load(from);
-          continue;
+          product *= lanes.load(from);
+        } else if (stride == 0) {
+          product *= load<1>(from)[0];
+        } else {
+          product *= gather(from, stride, count, std::make_integer_sequence<int, kWide>{});
         }
-        T stored[kWide];
-#pragma GCC unroll 16
-        for (int lane = 0; lane < kWide; ++lane)
-          stored[lane] = lane < count ? from[lane * stride] : T{};
-        product *= load<kWide>(stored);
       }
-      return product;
+      return lanes.keep(product);
+    }
+
+    // Loading lanes one by one beats the gather instruction.
+    template <int... I>
+    static TLO_INLINE Lanes<T> gather(const T* from, int64_t stride, int count,
+                                      std::integer_sequence<int, I...>) {
+      if (count == kWide) return Lanes<T>{load<1>(from + I * stride)[0]...};
+      return Lanes<T>{load<1>(from + std::min(I, count - 1) * stride)[0]...};
     }
 
     const Product& product_;
@@ -102,7 +128,7 @@ inline double cost_of_line(const Contraction& problem, const Axis& axis) {
   if (count_vectors(problem, axis) > 0) return 0.5 * vectors * (problem.operand_count + 1);
   double cost = 8.0 * vectors;
   for (int at = 0; at < problem.operand_count; ++at) {
-    if (axis.strides[at] != 1) cost += 1.5 * vectors * problem.lanes();
+    if (axis.strides[at] > 1) cost += 1.0 * vectors * problem.lanes();
   }
   return cost;
 }

@@ -5,7 +5,7 @@
 namespace tlo {
 namespace {
 
-constexpr int64_t kWidestStrip = 2048;
+constexpr int64_t kWidestStrip = 2048;  // Of sums, which wait in the first-level cache.
 // Gathered lines must stay in the cache until the next rows have used them too.
 constexpr int64_t kGatheredStrip = 64;
 constexpr int64_t kShortestPart = 128, kLongestPart = 4096;
@@ -116,7 +116,8 @@ void contract_by_rows(Contraction& problem, int along) {
   });
 
   const bool is_strided = count_vectors(problem, axis) == 0 || axis.strides[kResult] != 1;
-  const int64_t strips = divide_up(axis.size, is_strided ? kGatheredStrip : kWidestStrip);
+  const int64_t widest = only_multiplies(problem, axis) ? 8 * kWidestStrip : kWidestStrip;
+  const int64_t strips = divide_up(axis.size, is_strided ? kGatheredStrip : widest);
   const int64_t width = divide_up(divide_up(axis.size, strips), kGatheredStrip) * kGatheredStrip;
   const int64_t tasks = rows.count() * divide_up(axis.size, width);
   const auto run_tasks = [&](int64_t task, int64_t end, const Part& part) {
@@ -134,8 +135,9 @@ void contract_by_rows(Contraction& problem, int along) {
       run_strip(task / across, task / across + 1, task % across * width);
     }
   };
-  run_in_parts(problem, count_parts(problem, tasks, kShortestPart, kLongestPart), tasks, cycles,
-               run_tasks);
+  run_in_parts(problem,
+               split_sums(problem, problem.summed.count(), tasks, kShortestPart, kLongestPart),
+               tasks, cycles, run_tasks);
 }
 
 }  // namespace tlo

@@ -263,14 +263,15 @@ class Worker {
 double cost_of(const Contraction& problem, const Matrices& matrices, int right) {
   const auto& [batch, rows, columns, depths] = matrices;
   if (rows.count() == 1 && columns.count() == 1) return kUnfit;
+  if (depths.count() == 1 && columns.count() > problem.lanes()) return kUnfit;  // Nothing to sum.
   const double height = rows.count(), width = columns.count(), depth = depths.count();
   const double vectors = divide_up(columns.count(), problem.lanes());
-  const double packing = columns.is_contiguous(right)  ? vectors
-                         : depths.is_contiguous(right) ? 4 * vectors
-                                                       : 1.5 * width;
+  const double packing =
+      cost_of_pack({nullptr, depths.count(), depths.is_contiguous(right)},
+                   {nullptr, columns.count(), columns.is_contiguous(right)}, problem.lanes());
   const double stores = columns.is_contiguous(kResult) ? 2 * vectors : 2 * width;
   return 1000 +
-         batch.count() * (10 + depth * (0.6 * height * vectors + packing + 1) + height * stores);
+         batch.count() * (10 + packing + depth * (0.6 * height * vectors + 1) + height * stores);
 }
 
 }  // namespace
@@ -284,11 +285,12 @@ void contract_by_tiles(Contraction& problem, int right) {
   const Matrices matrices(problem, kLeft, kRight);
   const int64_t independent = matrices.batch.count() * divide_up(matrices.rows.count(), 48) *
                               divide_up(matrices.columns.count(), 64);
-  const int64_t parts = count_parts(problem, independent, kShortestPart, kLongestPart);
-  const Blocking blocking(problem, matrices, parts);
+  const Split split =
+      split_sums(problem, matrices.depth.count(), independent, kShortestPart, kLongestPart);
+  const Blocking blocking(problem, matrices, split.parts);
   const int64_t tasks = divide_up(matrices.batch.count(), blocking.group) * blocking.row_blocks *
                         blocking.column_blocks;
-  run_in_parts(problem, parts, tasks, cost_of(problem, matrices, kRight),
+  run_in_parts(problem, split, tasks, cost_of(problem, matrices, kRight),
                [&](int64_t first, int64_t end, const Part& part) {
                  dispatch(problem.type, [&]<class T> {
                    Worker<T>(problem, matrices, blocking, part).run(first, end);

@@ -34,8 +34,11 @@ def contraction(
 ) -> Engine:
     if dtype not in FLOAT_DTYPES:
         return portable.contraction(inputs, output, sizes, dtype)
-    if (matrices := matrix_sizes(inputs, output, sizes)) and (library := _library(matrices, dtype)):
-        return portable.on_library(*library, inputs, output, dtype)
+    if matrices := matrix_sizes(inputs, output, sizes):
+        if _torch_is_faster(matrices, dtype):
+            return portable.contraction(inputs, output, sizes, dtype)
+        if _onednn_is_faster(matrices, dtype) and _rows_lead(inputs, output):
+            return portable.on_library("oneDNN", _onednn_product, inputs, output, dtype)
     kept = distinct(output)
     if kept == output or set(kept) == set("".join(inputs)):
         return Engine("kernel", _kernel(inputs, output))
@@ -48,22 +51,30 @@ def _kernel(inputs: Sequence[str], output: str) -> Callable[..., Tensor]:
     return functools.partial(_KERNELS[len(inputs)], list(map(labels.index, labels)))
 
 
-def _library(
-    matrices: MatrixSizes, dtype: torch.dtype
-) -> tuple[str, Callable[[Tensor, Tensor], Tensor]] | None:
-    """The library whose speed on these matrices makes up for the copies that it may need."""
+def _torch_is_faster(matrices: MatrixSizes, dtype: torch.dtype) -> bool:
+    """Whether torch's speed on these matrices makes up for the copies that it may need."""
     shortest = min(matrices[1:])
     if dtype in _HALF_INSTRUCTIONS:
         # Where the processor multiplies half types itself, torch does so through oneDNN.
-        is_native = _HAS_ONEDNN and any(map(_PROCESSOR.get, _HALF_INSTRUCTIONS[dtype]))
-        return ("torch", torch.bmm) if is_native and shortest >= 128 else None
+        return (
+            shortest >= 64 and _HAS_ONEDNN and any(map(_PROCESSOR.get, _HALF_INSTRUCTIONS[dtype]))
+        )
     if not _HAS_WIDE_VECTORS:
-        return ("torch", torch.bmm) if shortest >= 32 else None
-    if not _BLAS_IS_SLOW:
-        return ("torch", torch.bmm) if shortest >= 256 else None
-    if dtype == torch.float32 and matrices.batch == 1 and shortest >= 512 and _HAS_ONEDNN:
-        return "oneDNN", _onednn_product
-    return None
+        return shortest >= 32
+    return shortest >= 256 and not _BLAS_IS_SLOW
+
+
+def _onednn_is_faster(matrices: MatrixSizes, dtype: torch.dtype) -> bool:
+    return (
+        _HAS_ONEDNN and dtype == torch.float32 and matrices.batch == 1 and min(matrices[1:]) >= 512
+    )
+
+
+def _rows_lead(inputs: Sequence[str], output: str) -> bool:
+    """Whether the left matrix and the result are row-major. oneDNN would need copies otherwise."""
+    left = next(term for term in inputs if output[0] in term)
+    rows = "".join(label for label in left if label in output)
+    return left.startswith(rows) and output.startswith(rows)
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:

@@ -18,7 +18,12 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 def contraction(
     inputs: Sequence[str], output: str, sizes: Mapping[str, int], dtype: torch.dtype
 ) -> Engine:
-    return on_library("torch", torch.bmm, inputs, output, dtype)
+    return on_library("torch", _torch_product, inputs, output, dtype)
+
+
+def _torch_product(left: Tensor, right: Tensor) -> Tensor:
+    # bmm would copy a lone transposed matrix whose batch axis has an odd stride.
+    return torch.mm(left[0], right[0]) if len(left) == 1 else torch.bmm(left, right)
 
 
 def on_library(
