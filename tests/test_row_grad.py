@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torch_lookup_ops as tlo
+from torch_lookup_ops.gradients.row_store import RowStore
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -62,6 +63,27 @@ def test_accumulation_over_many_micro_batches_stays_small():
         twins.backward()
         assert len(twins.ours.grad.store.terms) < 12
     twins.check()
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_an_ordinary_loop_never_builds_a_dense_gradient(foreach, monkeypatch):
+    monkeypatch.delattr(RowStore, "read_dense")
+    table = torch.nn.Parameter(torch.randn(20, 3))
+    table.register_hook(lambda grad: grad * 2)
+    scaler, optimizer = torch.amp.GradScaler(table.device.type), tlo.optim.AdamW([table])
+    before = table.detach().clone()
+    for _ in range(2):
+        optimizer.zero_grad(set_to_none=False)
+        for _ in range(2):
+            rows = tlo.embedding_lookup(table, ids(2), grad_layout="rows")
+            pooled = tlo.embedding_bag(table, ids(2, 4), reduce="mean", grad_layout="rows")
+            scaler.scale((rows * pooled).sum()).backward()
+        scaler.unscale_(optimizer)
+        torch.nn.utils.clip_grad_norm_([table], 0.1, foreach=foreach)
+        torch.nn.utils.clip_grad_value_([table], 0.1, foreach=foreach)
+        scaler.step(optimizer)
+        scaler.update()
+    assert torch.equal(table[12:], before[12:]) and not torch.equal(table, before)
 
 
 def test_it_owns_what_it_keeps():

@@ -127,10 +127,15 @@ def _target(op: OpOverload, grad: RowGrad) -> RowGrad:
     return grad if _is_in_place(op) else RowGrad(grad.store.copy())
 
 
+def _stand_in(grad: Tensor) -> Tensor:
+    """For questions about dtypes, which torch would otherwise ask of the dense gradient."""
+    return torch.empty([1] * grad.dim(), dtype=grad.dtype, device="meta")
+
+
 def _as_number(value: Any, grad: Tensor) -> float | None:
     """A real scalar that would leave the gradient's shape and dtype as they are."""
     if type(value) is Tensor and value.numel() == 1 and value.dim() <= grad.dim():
-        keeps_dtype = torch.result_type(grad, value) == grad.dtype
+        keeps_dtype = torch.result_type(_stand_in(grad), value) == grad.dtype
         value = value.item() if keeps_dtype else None
     return float(value) if isinstance(value, Real) else None
 
