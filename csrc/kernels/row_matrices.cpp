@@ -1,5 +1,7 @@
 #include "kernels/row_matrices.h"
 
+#include "simd/shuffle.h"
+
 namespace tlo {
 namespace {
 
@@ -9,7 +11,8 @@ constexpr int kTileRows = kVectorBytes == 64 ? 4 : 2;
 constexpr int kTileColumns = 4;
 // Long sums are cut into pieces of this many terms, which keeps them accurate and in the cache.
 constexpr int64_t kPiece = 128;
-constexpr int64_t kMatrixPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kVectorsAhead = 8;
 
 // Calls body<N>() for the most lanes that fit in `count`.
 template <int N, class Body>
@@ -20,103 +23,115 @@ TLO_INLINE void with_lanes(int64_t count, Body&& body) {
   body.template operator()<N>();
 }
 
+// Calls body(0) to body(kCount - 1). Unlike a loop, this always leaves a tile in registers.
+template <int kCount, class Body>
+TLO_INLINE void unrolled(Body&& body) {
+  [&]<int... I>(std::integer_sequence<int, I...>)
+      TLO_INLINE_LAMBDA { (body(I), ...); }(std::make_integer_sequence<int, kCount>{});
+}
+
 // Sums neighbouring lanes of `a`, and then of `b`.
 template <class V>
 TLO_INLINE V fold(V a, V b) {
-  return [&]<int... I>(std::integer_sequence<int, I...>) TLO_INLINE_LAMBDA {
-    return __builtin_shufflevector(a, b, (2 * I)...) +
-           __builtin_shufflevector(a, b, (2 * I + 1)...);
-  }(std::make_integer_sequence<int, kLanesOf<V>>{});
+  return every_other_lane<0>(a, b) + every_other_lane<1>(a, b);
 }
 
-// Stores the sum of each of four vectors' lanes, with fewer shuffles than one at a time.
-template <class V, class Value>
-TLO_INLINE void store_sums(const V (&four)[4], int64_t count, Value* to) {
-  Value sums[4];
+// The sum of each of four vectors' lanes, with fewer shuffles than one at a time.
+template <class V>
+TLO_INLINE auto sum_each(V a, V b, V c, V d) {
   if constexpr (kLanesOf<V> < 4) {
-    for (int k = 0; k < 4; ++k) sums[k] = sum_lanes(four[k]);
+    return Vec<decltype(sum_lanes(a)), 4>{sum_lanes(a), sum_lanes(b), sum_lanes(c), sum_lanes(d)};
   } else {
-    V all = fold(fold(four[0], four[1]), fold(four[2], four[3]));
+    V all = fold(fold(a, b), fold(c, d));
     for (int lanes = kLanesOf<V>; lanes > 4; lanes /= 2) all = fold(all, all);
-    std::memcpy(sums, &all, sizeof sums);
-  }
-  if (count >= 4) return void(std::memcpy(to, sums, sizeof sums));
-  for (int k = 0; k < 3; ++k) {
-    if (k < count) to[k] = sums[k];
+    return resize<4>(all);
   }
 }
 
 // results[m][column] = the sum over k of weight(m, k) * row(k)[column], added to what is there
-// if it `adds`. Only single lanes honour `column_stride`.
+// if it `adds`. Only single lanes honour `column_stride`. A single sum is limited by memory, so it
+// prefetches `ahead` elements beyond all that it reads.
 template <int N, int M, class Value, class Weight, class Row>
-TLO_INLINE void combine_rows(int64_t terms, int64_t width, int64_t column_stride, Weight weight,
-                             Row row, bool adds, Value* const* results) {
+TLO_INLINE void combine_rows(int64_t terms, int64_t width, int64_t column_stride, int64_t ahead,
+                             Weight weight, Row row, bool adds, Value* const* results) {
   for (int64_t first = 0; first < width; first += kTileColumns * N) {
     int64_t columns[kTileColumns];
-    Vec<Value, N> sums[M][kTileColumns] = {};
-    for (int c = 0; c < kTileColumns; ++c) columns[c] = std::min(first + c * N, width - N);
+    Vec<Value, N> sums[M * kTileColumns] = {};
+    unrolled<kTileColumns>(
+        [&](int c) TLO_INLINE_LAMBDA { columns[c] = std::min(first + c * N, width - N); });
     for (int64_t k = 0; k < terms; ++k) {
-      const auto* from = row(k);
-      for (int c = 0; c < kTileColumns; ++c) {
-        const auto lanes = load<N>(from + columns[c] * (N == 1 ? column_stride : 1));
-        for (int m = 0; m < M; ++m) sums[m][c] += weight(m, k) * lanes;
-      }
+      const auto* start = row(k);
+      unrolled<kTileColumns>([&](int c) TLO_INLINE_LAMBDA {
+        const auto* from = start + columns[c] * (N == 1 ? column_stride : 1);
+        if (M == 1) __builtin_prefetch(from + ahead);
+        const auto lanes = load<N>(from);
+        unrolled<M>([&](int m)
+                        TLO_INLINE_LAMBDA { sums[m * kTileColumns + c] += weight(m, k) * lanes; });
+      });
     }
-    for (int m = 0; adds && m < M; ++m) {
-      for (int c = 0; c < kTileColumns; ++c) sums[m][c] += load<N>(results[m] + columns[c]);
+    const auto place = [&](int at) TLO_INLINE_LAMBDA {
+      return results[at / kTileColumns] + columns[at % kTileColumns];
+    };
+    if (adds) {
+      // Columns that an earlier tile has finished must not be added to twice.
+      const auto is_done = lane_numbers<Value, N>() < static_cast<Value>(first - columns[0]);
+      unrolled<M * kTileColumns>([&](int at) TLO_INLINE_LAMBDA {
+        sums[at] = is_done ? load<N>(place(at)) : load<N>(place(at)) + sums[at];
+      });
     }
-    // Columns that an earlier tile has finished must not be added to twice.
-    const int64_t done = first - columns[0];
-    for (int m = 0; m < M; ++m) {
-      if (done > 0) {
-        for (int lane = done; lane < N; ++lane) results[m][columns[0] + lane] = sums[m][0][lane];
-      } else {
-        for (int c = 0; c < kTileColumns; ++c) store<N>(results[m] + columns[c], sums[m][c]);
-      }
-    }
+    unrolled<M * kTileColumns>([&](int at) TLO_INLINE_LAMBDA { store<N>(place(at), sums[at]); });
   }
 }
 
 // For a matrix whose inputs lie side by side: a dot product for each output.
 template <int N, int M, class T>
-void times_by_dots(const Matrices& shape, const T* matrix, const Acc<T>* const* vectors,
-                   Acc<T>* const* results) {
+void times_by_dots(const Matrices& shape, const T* matrix, int64_t ahead,
+                   const Acc<T>* const* vectors, Acc<T>* const* results) {
   using Lanes = Vec<Acc<T>, N>;
-  const int64_t inputs = shape.inputs, whole = inputs / N * N;
+  const int64_t inputs = shape.inputs, whole = inputs / N * N, outputs = shape.outputs;
   const auto is_new = lane_numbers<Acc<T>, N>() >= static_cast<Acc<T>>(N - (inputs - whole));
-  for (int64_t first = 0; first < shape.outputs; first += 4) {
+  for (int64_t next = 0; next < outputs; next += 4) {
+    const int64_t first = std::max<int64_t>(std::min(next, outputs - 4), 0);
     const T* rows[4];
-    for (int r = 0; r < 4; ++r) {
-      rows[r] = matrix + std::min(first + r, shape.outputs - 1) * shape.output_stride;
-    }
+    unrolled<4>([&](int r) TLO_INLINE_LAMBDA {
+      rows[r] = matrix + std::min(first + r, outputs - 1) * shape.output_stride;
+    });
     Lanes sums[M][4] = {};
     const auto add = [&](int64_t at, auto keep) TLO_INLINE_LAMBDA {
-      for (int r = 0; r < 4; ++r) {
+      unrolled<4>([&](int r) TLO_INLINE_LAMBDA {
+        if (M == 1) __builtin_prefetch(rows[r] + at + ahead);
         const Lanes row = keep(load<N>(rows[r] + at));
-        for (int m = 0; m < M; ++m) sums[m][r] += row * keep(load<N>(vectors[m] + at));
-      }
+        unrolled<M>([&](int m)
+                        TLO_INLINE_LAMBDA { sums[m][r] += row * keep(load<N>(vectors[m] + at)); });
+      });
     };
     for (int64_t at = 0; at < whole; at += N) add(at, [](Lanes lanes) { return lanes; });
     if (whole < inputs) add(inputs - N, [&](Lanes lanes) { return is_new ? lanes : Lanes{}; });
-    for (int m = 0; m < M; ++m) store_sums(sums[m], shape.outputs - first, results[m] + first);
+    unrolled<M>([&](int m) TLO_INLINE_LAMBDA {
+      const auto four = sum_each(sums[m][0], sums[m][1], sums[m][2], sums[m][3]);
+      if (outputs >= 4) return store<4>(results[m] + first, four);
+      results[m][0] = four[0];
+      if (outputs > 1) results[m][1] = four[1];
+      if (outputs > 2) results[m][2] = four[2];
+    });
   }
 }
 
 // For any other matrix: a weighted sum of its columns.
 template <int N, int M, class T>
-void times_by_columns(const Matrices& shape, const T* matrix, const Acc<T>* const* vectors,
-                      Acc<T>* const* results) {
+void times_by_columns(const Matrices& shape, const T* matrix, int64_t ahead,
+                      const Acc<T>* const* vectors, Acc<T>* const* results) {
   const int64_t stride = shape.input_stride;
   for (int64_t first = 0; first == 0 || first < shape.inputs; first += kPiece) {
     combine_rows<N, M>(
-        std::min(kPiece, shape.inputs - first), shape.outputs, shape.output_stride,
+        std::min(kPiece, shape.inputs - first), shape.outputs, shape.output_stride, ahead,
         [=](int m, int64_t k) { return vectors[m][first + k]; },
         [=](int64_t k) { return matrix + (first + k) * stride; }, first > 0, results);
   }
 }
 
 template <class T>
-using Times = void (*)(const Matrices&, const T*, const Acc<T>* const*, Acc<T>* const*);
+using Times = void (*)(const Matrices&, const T*, int64_t, const Acc<T>* const*, Acc<T>* const*);
 
 template <int M, class T>
 Times<T> times_for(const Matrices& shape) {
@@ -139,26 +154,27 @@ void multiply_groups(const Matrices& shape, const int64_t* rows, const GroupedEn
   const T* data = static_cast<const T*>(shape.data);
   const int64_t bytes = shape.outputs * shape.inputs * sizeof(T);
   const int64_t entries = segments.entries();
+  const int64_t groups_ahead = divide_up(kPrefetchBytes, std::max<int64_t>(bytes, 128));
   const int64_t tasks = std::min(divide_up(entries, grain_for(bytes / 2)), 4 * thread_count());
   parallel_tasks(tasks, [&](int64_t task) {
     int64_t at = part_start(entries, tasks, task);
     const int64_t end = part_start(entries, tasks, task + 1);
     for (int64_t group = segments.bag_of(at); at < end; ++group) {
       const T* matrix = data + rows[group] * shape.row_stride;
-      if (group + 1 < segments.count) {
-        prefetch(data + rows[group + 1] * shape.row_stride, std::min(bytes, kMatrixPrefetchBytes));
-      }
+      const int64_t later_row = rows[std::min(group + groups_ahead, segments.count - 1)];
+      const int64_t ahead = (later_row - rows[group]) * shape.row_stride;
       for (const int64_t stop = std::min(end, segments.start(group + 1)); at < stop;) {
         const int count = stop - at >= kTileRows ? kTileRows : 1;
         const Acc<T>* inputs[kTileRows];
         Acc<T>* outputs[kTileRows];
         for (int m = 0; m < count; ++m, ++at) {
-          const int64_t later = groups.sources[std::min(at + kTileRows, entries - 1)];
+          const int64_t later = groups.sources[std::min(at + kVectorsAhead, entries - 1)];
           prefetch(vectors + later * shape.inputs, shape.inputs * sizeof(Acc<T>));
+          prefetch<true>(result + later * shape.outputs, shape.outputs * sizeof(Acc<T>));
           inputs[m] = vectors + groups.sources[at] * shape.inputs;
           outputs[m] = result + groups.sources[at] * shape.outputs;
         }
-        (count == 1 ? times_one : times_tile)(shape, matrix, inputs, outputs);
+        (count == 1 ? times_one : times_tile)(shape, matrix, ahead, inputs, outputs);
       }
     }
   });
@@ -177,7 +193,7 @@ void sum_outer_rows(const int64_t* sources, int64_t entries, const Value* left, 
         places[m] = std::min(i + m, end - 1), results[m] = sum + places[m] * right_width;
       }
       combine_rows<N, kTileRows>(
-          std::min(kPiece, entries - done), right_width, 1,
+          std::min(kPiece, entries - done), right_width, 1, 0,
           [&](int m, int64_t k) { return left[sources[k] * left_width + places[m]]; },
           [=](int64_t k) { return right + sources[k] * right_width; }, done > 0, results);
     }
