@@ -42,11 +42,22 @@ class SkipGram(torch.nn.Module):
         return -F.logsigmoid(self.scores(centre, candidates) * self.signs).sum(1).mean()
 
 
+class FusedSkipGram(SkipGram):
+    """The same scores, read straight from the tables."""
+
+    def scores(self, centre: Tensor, candidates: Tensor) -> Tensor:
+        return tlo.einsum(
+            "bd,bkd->bk",
+            tlo.Rows(self.words.weight, centre, grad_layout="rows"),
+            tlo.Rows(self.contexts.weight, candidates, grad_layout="rows"),
+        )
+
+
 Trainee = tuple[SkipGram, torch.optim.Optimizer]
 
 
 def our_model(size: int) -> Trainee:
-    model = SkipGram(*(tlo.nn.Embedding(size, WIDTH, grad_layout="rows") for _ in range(2)))
+    model = FusedSkipGram(*(tlo.nn.Embedding(size, WIDTH) for _ in range(2)))
     return model, tlo.optim.Adagrad(model.parameters(), lr=LEARNING_RATE)
 
 
