@@ -216,6 +216,49 @@ class TestMembership:
     test_result_can_be_changed_in_place = Membership.test_result_can_be_changed_in_place
 
 
+ROWS_EQUATIONS = {
+    "bd,bkd->bk": lambda rows, x: (rows((19,), (5,)), rows((19,), (5, 4))),
+    "bd,bkd->b": lambda rows, x: (x(5, 19), rows((19,), (5, 4))),
+    "bk,bkij->bji": lambda rows, x: (x(5, 4), rows((3, 6), (5, 4))),
+    "bd,bd,bd->bd": lambda rows, x: (rows((19,), (5,)), x(5, 19), rows((19,), (5,))),
+    "bj,bij->bi": lambda rows, x: (x(50, 6), rows((3, 6), (50,))),
+    "bd,nd->bn": lambda rows, x: (rows((19,), (5,)), x(3, 19)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("equation", ROWS_EQUATIONS)
+def test_rows(backend, equation, dtype):
+    def rows(row_shape, id_shape):
+        table, values = draw((7, *row_shape), 4, group_size=8, dtype=dtype)
+        ids = torch.randint(-1, 7, id_shape)
+        expected = torch.cat([values, 0 * values[:1]])[ids].to(dtype)
+        return tlo.Rows(table, ids + 3, row_offset=3, out_of_range="zero"), expected
+
+    def x(*shape):
+        return (torch.randn(shape, dtype=dtype, requires_grad=True),) * 2
+
+    ours, plain = zip(*ROWS_EQUATIONS[equation](rows, x), strict=True)
+    result, expected = tlo.einsum(equation, *ours), torch.einsum(equation, *plain)
+    assert_close(result, expected)
+    if expected.requires_grad:
+        assert_close(gradients(result, plain), gradients(expected, plain))
+
+
+def test_rows_compile_and_explain(fresh_compiler):
+    def call(table, ids, x):
+        return tlo.einsum("bd,bkd->bk", x, tlo.Rows(table, ids))
+
+    compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
+    for table, values in (draw((5, 6)), draw((9, 8), 4)):
+        ids, x = torch.randint(5, (3, 4)), torch.randn(3, table.shape[1], requires_grad=True)
+        result, expected = compiled(table, ids, x), torch.einsum("bd,bkd->bk", x, values[ids])
+        assert_close((result, gradients(result, [x])), (expected, gradients(expected, [x])))
+    assert tlo.validate(tlo.einsum, "bkd->bd", tlo.Rows(table, ids)).shape == (3, 8)
+    with pytest.raises(IndexError, match="is 9, but the table holds ids 0 to 8"):
+        call(table, torch.full((3, 4), 9), x)
+
+
 def test_other_functions_see_the_values():
     table, values = draw((5, 6), 4)
     x = torch.randn(2, 6)

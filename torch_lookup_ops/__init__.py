@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import data_parallel as data_parallel
 from . import nn, optim
+from . import onnx as onnx
 from .conversion.convert import convert
 from .conversion.plan import conversion_report
 from .gradients.row_grad import RowGrad

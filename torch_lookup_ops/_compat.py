@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
@@ -189,6 +189,24 @@ def register_container(
     register_pytree_node(
         cls, take_apart, put_together, serialized_type_name=name, flatten_with_keys_fn=with_keys
     )
+
+
+def decompose_if(
+    condition: Callable[[], bool], op: OpOverload, form: Callable[..., Any], library: Any
+) -> None:
+    """While `condition()` holds, a graph that is being decomposed gets `form` in place of `op`.
+
+    torch's own table of decompositions has no conditions, and fake tensors and Inductor read it.
+    """
+    defaults = defaults_of(op)
+
+    def rule(mode: Any, _: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+        if not condition():
+            return mode.__torch_dispatch__(op, types, args, kwargs)
+        with mode:
+            return form(*args, *defaults[len(args) :])
+
+    torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
 
 
 def coo_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:

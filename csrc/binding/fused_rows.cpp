@@ -7,25 +7,27 @@
 #include "kernels/row_products.h"
 #include "runtime/memory.h"
 
-#define FACTORS_SCHEMA "Tensor[] tables, Tensor[] ids, int[] row_offsets, int[] policies"
-#define FACTORS_PARAMETERS                                                               \
-  std::vector<Tensor> tables, std::vector<Tensor> ids, std::vector<int64_t> row_offsets, \
-      std::vector<int64_t> policies
+#define FACTORS_SCHEMA \
+  "Tensor[] tables, int[] codings, Tensor[] ids, int[] row_offsets, int[] policies"
+#define FACTORS_PARAMETERS                                                           \
+  std::vector<Tensor> tables, std::vector<int64_t> codings, std::vector<Tensor> ids, \
+      std::vector<int64_t> row_offsets, std::vector<int64_t> policies
 
 namespace tlo {
 namespace {
 
 // The first `matched` factors must have equally many ids.
-std::vector<Factor> factors_of(const std::vector<Tensor>& tables, const std::vector<Tensor>& ids,
-                               Sizes row_offsets, Sizes policies, int64_t matched) {
+std::vector<Factor> factors_of(const std::vector<Tensor>& tables, Sizes codings,
+                               const std::vector<Tensor>& ids, Sizes row_offsets, Sizes policies,
+                               int64_t matched) {
   const size_t count = tables.size();
-  require(
-      matched > 0 && ids.size() == count && row_offsets.size() == count && policies.size() == count,
-      "each factor needs a table, ids and a rule");
+  require(matched > 0 && codings.size() == count && ids.size() == count &&
+              row_offsets.size() == count && policies.size() == count,
+          "each factor needs a table, ids and a rule");
   std::vector<Factor> factors;
   factors.reserve(count);
   for (size_t at = 0; at < count; ++at) {
-    const Table table = table_of(View(tables[at]));
+    const Table table = table_of(View(tables[at]), codings[at]);
     const IndexRule rule = table_rule(tables[at].size(0), row_offsets[at], policies[at]);
     factors.push_back({table, indices_of(View(ids[at]), rule)});
     require(table.width == factors[0].table.width &&
@@ -37,7 +39,7 @@ std::vector<Factor> factors_of(const std::vector<Tensor>& tables, const std::vec
 }
 
 Tensor multiply_rows(FACTORS_PARAMETERS) {
-  const auto factors = factors_of(tables, ids, row_offsets, policies, std::ssize(tables));
+  const auto factors = factors_of(tables, codings, ids, row_offsets, policies, std::ssize(tables));
   const Table& table = factors[0].table;
   Tensor result = allocate({ids[0].numel(), table.width}, dtype_of(accumulator_of(table.type)));
   require_accepted(row_products(factors, result.mutable_data_ptr()));
@@ -45,7 +47,8 @@ Tensor multiply_rows(FACTORS_PARAMETERS) {
 }
 
 Tensor multiply_and_sum_rows(FACTORS_PARAMETERS) {
-  const auto factors = factors_of(tables, ids, row_offsets, policies, std::ssize(tables) - 1);
+  const auto factors =
+      factors_of(tables, codings, ids, row_offsets, policies, std::ssize(tables) - 1);
   const Factor& last = factors.back();
   const int64_t bags = ids[0].numel(), entries = ids.back().numel();
   const int64_t length = bags ? entries / bags : 0;
@@ -57,7 +60,7 @@ Tensor multiply_and_sum_rows(FACTORS_PARAMETERS) {
 }
 
 Tensor sum_weighted_rows(FACTORS_PARAMETERS, Tensor weights, int64_t count) {
-  const Factor factor = factors_of(tables, ids, row_offsets, policies, 1)[0];
+  const Factor factor = factors_of(tables, codings, ids, row_offsets, policies, 1)[0];
   const View view(ids[0]);
   require(view.rank() > 0, "bags need an axis");
   const FloatType type = accumulator_of(factor.table.type);

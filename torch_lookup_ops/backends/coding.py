@@ -56,6 +56,17 @@ def pairs_of(packed: Tensor, coding: Coding) -> Tensor:
     return tail.view(torch.float32)
 
 
+def pairs_by_arithmetic(packed: Tensor, coding: Coding) -> Tensor:
+    """pairs_of for exported graphs: ONNX cannot view bytes as floats. Every step is exact."""
+    tail = packed[:, coding.code_bytes :].float()
+    low, middle, high, top = (tail[:, at::4] for at in range(4))
+    negative, odd = (top / 128).floor(), (high / 128).floor()
+    exponent = (top - 128 * negative) * 2 + odd
+    fraction = (((high - 128 * odd) * 256 + middle) * 256 + low) / 2**23
+    power = torch.pow(2.0, exponent.clamp(min=1).double() - 127).float()
+    return (1 - 2 * negative) * (exponent.clamp(max=1) + fraction) * power
+
+
 def codes_of(packed: Tensor, coding: Coding) -> Tensor:
     """The codes as float32 [rows, width]."""
     stored = packed[:, : coding.code_bytes].float()

@@ -76,6 +76,7 @@ class Factor(NamedTuple):
     ids: Tensor
     row_offset: int = 0
     out_of_range: str = "error"
+    coding: Coding | None = None  # If given, `table` holds packed rows, which are read as float32.
 
 
 class Labels(NamedTuple):

@@ -6,6 +6,7 @@ from torch import Tensor
 from .._compat import is_eager
 from ..backends import backend_for
 from ..backends.types import Bags
+from ..ops.lookup import embedding_lookup
 from ..quantized.table import QuantizedTable
 
 # Up to this many vectors, reading the codes once for each beats dequantizing them for a matmul.
@@ -35,7 +36,8 @@ class TiedHead(torch.nn.Linear):
             or (input.shape[-1:], input.dtype, input.device)
             != (table.shape[1:], table.dtype, table.device)
         ):
-            return torch.nn.functional.linear(input, table.dequantize(), self.bias)
+            weight = embedding_lookup(table, torch.arange(len(table), device=table.device))
+            return torch.nn.functional.linear(input, weight, self.bias)
         scores = _scores(input.detach().reshape(input.shape[:-1].numel(), self.in_features), table)
         scores = scores.view(*input.shape[:-1], len(table))
         return scores if self.bias is None else scores.add_(self.bias)

@@ -83,7 +83,7 @@ def run_fusion(fusion: Fusion, operands: Sequence[Operand], dtype: torch.dtype) 
             tensors = [operand.table.to(working) for operand in inputs]
             result = run_plan(plan, tensors, lambda step, *x: contract.of(step.equation, *x))
         elif kind is Kind.LOOKUP:
-            result = without_units(lookup(*inputs[0]), equation.partition("->")[0])
+            result = without_units(inputs[0].values(), equation.partition("->")[0])
         else:
             precise = accumulator_of(dtype)
             result = contract_rows.of(kind, equation, precise if values else dtype, inputs)
@@ -103,10 +103,10 @@ def _einsum(factors: Sequence[Labelled], output: str, dtype: torch.dtype) -> Ten
 
 def _operands(args: Sequence[Any]) -> list[Operand]:
     starts = range(0, MOST_OPERANDS * _FIELDS, _FIELDS)
-    return [Operand(*args[at : at + _FIELDS]) for at in starts if args[at] is not None]
+    return [Operand.from_schema(*args[at : at + _FIELDS]) for at in starts if args[at] is not None]
 
 
-def _factors(args: Sequence[Any]) -> tuple[list[Labelled], str]:
+def factors_of(args: Sequence[Any]) -> tuple[list[Labelled], str]:
     inputs, _, output = args[-2].partition("->")
     return list(zip(inputs.split(","), _operands(args), strict=True)), output
 
@@ -172,7 +172,9 @@ class ContractRows(Operator):
     differentiable = tuple(range(0, MOST_OPERANDS * _FIELDS, _FIELDS))
 
     def of(self, kind: Kind, equation: str, dtype: torch.dtype, operands: list[Operand]) -> Tensor:
-        slots = sum(operands, ()) + _NO_OPERAND * (MOST_OPERANDS - len(operands))
+        slots = sum(map(Operand.for_schema, operands), ()) + _NO_OPERAND * (
+            MOST_OPERANDS - len(operands)
+        )
         return self(*slots, kind.value, equation, dtype)
 
     def check(self, *args: Any) -> Sequence[int]:
@@ -204,7 +206,7 @@ class ContractRows(Operator):
         return error
 
     def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:
-        (factors, output), kind = _factors(args), args[-3]
+        (factors, output), kind = factors_of(args), args[-3]
         operands = [operand for _, operand in factors]
         labels, last = labels_of(args[-2], operands), len(factors) - 1
         dtype, upstream = accumulator_of(args[-1]), (output, Operand(grad))
@@ -228,7 +230,7 @@ class ContractRows(Operator):
         return grads
 
     def jvp(self, tangents: Sequence[Any], result: Tensor, *args: Any) -> Tensor:
-        (factors, output), terms = _factors(args), []
+        (factors, output), terms = factors_of(args), []
         for at, (axes, operand) in enumerate(factors):
             if (tangent := tangents[at * _FIELDS]) is None:
                 continue
@@ -240,7 +242,7 @@ class ContractRows(Operator):
         return sum(terms[1:], terms[0])
 
     def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
-        (factors, output), batch = _factors(args), next(unused_labels(args[-2]))
+        (factors, output), batch = factors_of(args), next(unused_labels(args[-2]))
         for at, (axes, operand) in enumerate(factors):
             own = dims[at * _FIELDS : (at + 1) * _FIELDS]
             dim = own[1] if own[0] is None else own[0]

@@ -17,6 +17,7 @@ from .einsum_tensors import einsum_of_tensors, plan_for
 from .fused_steps import Operand
 from .lookup import lookup
 from .operator import define_composite
+from .quantized import rows_tensor
 from .rows import Rows
 
 
@@ -31,6 +32,12 @@ def einsum_of_rows(equation: str, given: Sequence[Tensor | Rows]) -> Tensor:
         )
     if not torch.compiler.is_dynamo_compiling():
         return _einsum(equation, operands)
+    operands = [
+        x.for_schema()
+        if x.is_quantized
+        else x._replace(grad_layout=layout_for_graph(x.grad_layout, x.table))
+        for x in operands
+    ]
     # Dynamo would trace the planner. A schema has no list of optional integers.
     return _OP(
         equation,
@@ -40,14 +47,14 @@ def einsum_of_rows(equation: str, given: Sequence[Tensor | Rows]) -> Tensor:
         [x.out_of_range for x in operands],
         [x.padding_idx is not None for x in operands],
         [0 if x.padding_idx is None else x.padding_idx for x in operands],
-        [layout_for_graph(x.grad_layout, x.table) for x in operands],
+        [x.grad_layout for x in operands],
         [bool(x.scale_grad_by_freq) for x in operands],
     )
 
 
 def _einsum_of_lists(equation: str, *lists: Sequence[Any]) -> Tensor:
     operands = [
-        Operand(table, ids, offset, policy, padding if pads else None, *rest)
+        Operand.from_schema(table, ids, offset, policy, padding if pads else None, *rest)
         for table, ids, offset, policy, pads, padding, *rest in zip(*lists, strict=True)
     ]
     return _einsum(equation, operands)
@@ -55,9 +62,10 @@ def _einsum_of_lists(equation: str, *lists: Sequence[Any]) -> Tensor:
 
 def _einsum(text: str, operands: Sequence[Operand]) -> Tensor:
     for at, operand in enumerate(operands):
-        check_dense("einsum", f"operand {at}", operand.table, operands[0].table)
+        data = rows_tensor(operand.table)
+        check_dense("einsum", f"operand {at}", data, rows_tensor(operands[0].table))
         if operand.ids is not None:
-            lookup.check(*operand)
+            lookup.check(data, *operand[1:])
     equation = parse(text)
     dtype = promoted(text, [operand.table.dtype for operand in operands])
     if is_autocast_on():
@@ -74,9 +82,11 @@ def _fit_for(dtype: torch.dtype, operand: Operand) -> Operand:
     """Fused steps read floats as they are stored, if those are summed as the result is."""
     stored = operand.table.dtype
     floats = stored in FLOAT_DTYPES and dtype in FLOAT_DTYPES
+    if operand.is_quantized:
+        floats = floats and stored != torch.float64  # Its codes are read as float32.
     if floats and accumulator_of(stored) == accumulator_of(dtype):
         return operand
-    return Operand((operand.table if operand.ids is None else lookup(*operand)).to(dtype))
+    return Operand(operand.values().to(dtype))
 
 
 _OP = define_composite(

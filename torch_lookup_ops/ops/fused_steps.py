@@ -11,6 +11,15 @@ from torch import Tensor
 from ..backends import backend_for
 from ..backends.types import Bags, Factor, accumulator_of
 from ..contraction.fusion import UNIT, Kind, Term, among, without
+from ..quantized.table import QuantizedTable
+from .lookup import lookup
+from .quantized import (
+    QUANTIZED,
+    format_of,
+    format_text,
+    quantized_lookup,
+    table_from_text,
+)
 
 
 class Operand(NamedTuple):
@@ -27,6 +36,29 @@ class Operand(NamedTuple):
     @property
     def shape(self) -> torch.Size:
         return self.table.shape if self.ids is None else self.ids.shape + self.table.shape[1:]
+
+    @property
+    def is_quantized(self) -> bool:
+        return type(self.table) is QuantizedTable
+
+    def values(self) -> Tensor:
+        if self.ids is None:
+            return self.table
+        if self.is_quantized:
+            return quantized_lookup(self.table.packed, self.ids, *format_of(self.table), *self[2:4])
+        return lookup(*self)
+
+    def for_schema(self) -> "Operand":
+        """A quantized table has no gradient, so its format travels in the place of the layout."""
+        if not self.is_quantized:
+            return self
+        return Operand(self.table.packed, self.ids, *self[2:5], format_text(self.table), False)
+
+    @classmethod
+    def from_schema(cls, table: Any, *rest: Any) -> "Operand":
+        if rest[4].startswith(QUANTIZED):
+            return cls(table_from_text(table, rest[4]), *rest[:4])
+        return cls(table, *rest)
 
 
 class Labels(NamedTuple):
@@ -91,9 +123,26 @@ def _numbered(rows: Tensor, shape: Sequence[int]) -> Operand:
     return Operand(rows, torch.arange(rows.shape[0], device=rows.device).view(shape))
 
 
+def _distinct_rows(operand: Operand, shape: Sequence[int]) -> Operand:
+    """Dequantizes each row that is looked up once, for a primitive that reads it many times."""
+    table, backend = operand.table, backend_for(operand.table.packed)
+    ids, places = operand.ids.unique(return_inverse=True)
+    rows = backend.quantized_lookup(table.packed, table.coding, ids, *operand[2:4])
+    return Operand(rows.view(ids.shape[0], *shape), places)
+
+
+def _as_factor(operand: Operand, ids: Tensor) -> Factor:
+    table, _, row_offset, policy = operand[:4]
+    if operand.is_quantized:
+        return Factor(table.packed, ids, row_offset, policy, table.coding)
+    return Factor(table, ids, row_offset, policy)
+
+
 def _with_row_shape(operand: Operand, *shape: int) -> Operand:
     """Where strides allow no such view, the rows are copied rather than the whole table."""
     table, ids = operand.table, operand.ids
+    if operand.is_quantized:
+        return operand if len(shape) == 1 else _distinct_rows(operand, shape)
     if table.shape[1:] == shape:
         return operand
     try:
@@ -112,7 +161,7 @@ def _factor(labels: Labels, term: Term, operand: Operand, entry: str, like: Tens
         operand = _numbered(labels.matrix(tensor, term.axes, own, row), labels.shape(own))
         return Factor(operand.table, labels.arranged(operand.ids, own, entry))
     operand = _with_row_shape(operand, labels.count(row))
-    return Factor(operand.table, labels.ids(term, operand, entry), *operand[2:4])
+    return _as_factor(operand, labels.ids(term, operand, entry))
 
 
 def bag_labels(labels: Labels) -> str:
@@ -126,7 +175,7 @@ def _dots(labels: Labels, operands: Sequence[Operand]) -> Tensor:
     factors = [
         _factor(labels, *each, table) for each in zip(labels.terms, operands, entries, strict=True)
     ]
-    return backend_for(table).product_dots(factors)
+    return backend_for(factors[-1].table).product_dots(factors)
 
 
 def _product(labels: Labels, operands: Sequence[Operand]) -> Tensor:
@@ -134,7 +183,7 @@ def _product(labels: Labels, operands: Sequence[Operand]) -> Tensor:
     factors = [
         _factor(labels, *each, entry, table) for each in zip(labels.terms, operands, strict=True)
     ]
-    return backend_for(table).row_products(factors)
+    return backend_for(factors[-1].table).row_products(factors)
 
 
 def _sum(labels: Labels, operands: Sequence[Operand]) -> Tensor:
@@ -144,8 +193,8 @@ def _sum(labels: Labels, operands: Sequence[Operand]) -> Tensor:
     ids, weights = labels.ids(term, main, bag + summed), None
     if len(operands) > 1:
         weights = labels.arranged(operands[0].table, labels.terms[0].axes, bag + summed)
-    factor = Factor(main.table, ids.flatten(len(bag)), *main[2:4])
-    return backend_for(main.table).weighted_sums(factor, weights)
+    factor = _as_factor(main, ids.flatten(len(bag)))
+    return backend_for(factor.table).weighted_sums(factor, weights)
 
 
 def matrix_labels(labels: Labels) -> tuple[str, str, str]:

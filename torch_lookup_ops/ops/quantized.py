@@ -4,6 +4,7 @@ Each operator is laid out like its namesake for floats, with the table's packed 
 table's place and its format in the place of the gradient options.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,7 @@ from ..backends.matrices import as_matrix, from_summable
 from ..backends.types import Bags
 from ..checks import check_dense, check_floats, check_shape
 from ..indexing import POLICIES, bad_id_error, check_table_and_ids
+from ..quantized.stored import DTYPES
 from ..quantized.table import QuantizedTable
 from .bag_max import BagMax
 from .bag_products import BagDots, BagSum, mean_share, with_batched_entries
@@ -27,6 +29,7 @@ from .operator import Operator
 
 # `format` is bits, group_size, signed, and then the shape of a row.
 _FORMAT_SCHEMA = "int[] format, ScalarType dtype"
+QUANTIZED = "quantized"  # How a format_text starts.
 
 
 def rows_tensor(table: Tensor | QuantizedTable) -> Tensor:
@@ -41,6 +44,23 @@ def format_of(table: QuantizedTable) -> tuple[Any, Any]:
 
 def coding_of(format: Sequence[int], dtype: torch.dtype) -> Coding:
     return Coding(math.prod(format[3:]), format[0], format[1], bool(format[2]), dtype)
+
+
+def format_text(table: QuantizedTable) -> str:
+    """The format, for an operator that has room for one string beside a table."""
+    format, dtype = format_of(table)
+    return " ".join([QUANTIZED, *[f"{int(field)}" for field in (DTYPES.index(dtype), *format)]])
+
+
+def table_from_text(packed: Tensor, text: str) -> QuantizedTable:
+    coding, row_shape = _parsed(text)
+    return QuantizedTable(packed, torch.Size((packed.shape[0], *row_shape)), coding)
+
+
+@functools.cache
+def _parsed(text: str) -> tuple[Coding, Sequence[int]]:
+    dtype, *format = map(int, text.split()[1:])
+    return coding_of(format, DTYPES[dtype]), format[3:]
 
 
 def _row_shape(packed: Tensor, format: Sequence[int], dtype: torch.dtype) -> Sequence[int]:

@@ -7,7 +7,9 @@ from torch import Tensor
 
 from .._compat import register_container
 from ..checks import check_is_tensor
+from ..quantized.table import QuantizedTable
 from .lookup import embedding_lookup
+from .quantized import rows_tensor
 
 
 class Rows:
@@ -20,7 +22,7 @@ class Rows:
 
     def __init__(
         self,
-        table: Tensor,
+        table: Tensor | QuantizedTable,
         ids: Tensor,
         *,
         row_offset: int = 0,
@@ -29,7 +31,7 @@ class Rows:
         grad_layout: str = "dense",
         scale_grad_by_freq: bool = False,
     ) -> None:
-        check_is_tensor("Rows", table=table, ids=ids)
+        check_is_tensor("Rows", table=rows_tensor(table), ids=ids)
         self.table, self.ids = table, ids
         self.options: dict[str, Any] = {
             "row_offset": row_offset,
@@ -59,7 +61,7 @@ class Rows:
         return f"Rows(shape={list(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
-def _take_apart(rows: Rows) -> tuple[list[Tensor], list[Any]]:
+def _take_apart(rows: Rows) -> tuple[list[Any], list[Any]]:
     return [rows.table, rows.ids], [list(option) for option in rows.options.items()]
 
 

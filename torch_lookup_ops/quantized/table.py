@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._compat import is_eager, register_container, tree_leaves, tree_map_only
 from ..backends import backend_for, backend_on
-from ..backends.coding import Coding, codes_of, decode, pack, pairs_of
+from ..backends.coding import Coding, codes_of, decode, pack, pairs_by_arithmetic, pairs_of
 from ..checks import check_dense, check_is_tensor
 from ..indexing import first_marked
 from .stored import DTYPES, KEYS, NAME, coding_for, read_header, write_header
@@ -123,7 +123,7 @@ class QuantizedTable:
             ids = torch.arange(len(self), device=packed.device)
             values = backend_for(packed).quantized_lookup(packed, coding, ids, 0, "error")
         else:
-            values = decode(packed, pairs_of(packed, coding), coding)
+            values = decode(packed, pairs_by_arithmetic(packed, coding), coding)
         return values.view(self.shape).to(coding.dtype)
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "QuantizedTable":

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...indexing import POLICIES
 from ..types import Bags, Factor, RowSums
 from .bags import group
-from .calls import native, summable
+from .calls import coding_number, native, summable
 
 _row_products = native("row_products")
 _product_dots = native("product_dots")
@@ -18,8 +18,9 @@ _outer_sums = native("outer_sums")
 
 
 def _factor_arguments(factors: Sequence[Factor]) -> tuple[Any, ...]:
-    tables, ids, row_offsets, policies = zip(*factors, strict=True)
-    return tables, ids, row_offsets, [POLICIES[policy] for policy in policies]
+    tables, ids, row_offsets, policies, codings = zip(*factors, strict=True)
+    numbers = [0 if coding is None else coding_number(coding) for coding in codings]
+    return tables, numbers, ids, row_offsets, [POLICIES[policy] for policy in policies]
 
 
 def row_products(factors: Sequence[Factor]) -> Tensor:

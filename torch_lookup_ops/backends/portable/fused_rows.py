@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from ..types import Bags, Factor, RowSums, accumulator_of
+from .quantized import decoded_entries
 from .rows import accepted_rows, bag_of_entries, read_rows, weighted_rows
 
 # Matrices are copied, or outer products formed, about this many elements at a time.
@@ -18,8 +19,10 @@ def _pieces(count: int, elements: int) -> Iterator[slice]:
 
 
 def _rows(factor: Factor, weights: Tensor | None = None) -> Tensor:
-    rows = accepted_rows(Bags(factor.ids, None, *factor[2:]), factor.table.shape[0])
-    return weighted_rows(factor.table, rows, weights)
+    table, bags = factor.table, Bags(factor.ids, None, *factor[2:4])
+    if factor.coding is not None:
+        table, bags = decoded_entries(table, factor.coding, bags)
+    return weighted_rows(table, accepted_rows(bags, table.shape[0]), weights)
 
 
 def row_products(factors: Sequence[Factor]) -> Tensor:

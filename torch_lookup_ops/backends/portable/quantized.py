@@ -10,7 +10,7 @@ from .bags import bag_dots, bag_max, bag_sum
 from .rows import accepted_rows, read_rows
 
 
-def _decoded(packed: Tensor, coding: Coding, bags: Bags) -> tuple[Tensor, Bags]:
+def decoded_entries(packed: Tensor, coding: Coding, bags: Bags) -> tuple[Tensor, Bags]:
     """A float32 row for each entry, and the same bags over those rows."""
     rows = accepted_rows(bags, packed.shape[0])
     named = read_rows(packed, rows)
@@ -22,25 +22,25 @@ def _decoded(packed: Tensor, coding: Coding, bags: Bags) -> tuple[Tensor, Bags]:
 def quantized_lookup(
     packed: Tensor, coding: Coding, ids: Tensor, row_offset: int, out_of_range: str
 ) -> Tensor:
-    values, _ = _decoded(packed, coding, Bags(ids, None, row_offset, out_of_range))
+    values, _ = decoded_entries(packed, coding, Bags(ids, None, row_offset, out_of_range))
     return values.to(coding.dtype).view(*ids.shape, coding.width).detach()
 
 
 def quantized_sum(
     packed: Tensor, coding: Coding, weights: Tensor | None, mean: bool, bags: Bags
 ) -> Tensor:
-    values, entries = _decoded(packed, coding, bags)
+    values, entries = decoded_entries(packed, coding, bags)
     return bag_sum(values, weights, mean, entries).to(coding.dtype)
 
 
 def quantized_max(
     packed: Tensor, coding: Coding, weights: Tensor | None, with_winners: bool, bags: Bags
 ) -> tuple[Tensor, Tensor]:
-    values, entries = _decoded(packed, coding, bags)
+    values, entries = decoded_entries(packed, coding, bags)
     best, winners = bag_max(values, weights, with_winners, entries)
     return best.to(coding.dtype), winners
 
 
 def quantized_dots(packed: Tensor, coding: Coding, vectors: Tensor, bags: Bags) -> Tensor:
-    values, entries = _decoded(packed, coding, bags)
+    values, entries = decoded_entries(packed, coding, bags)
     return bag_dots(values, vectors, entries)
