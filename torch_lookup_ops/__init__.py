@@ -11,6 +11,7 @@ from .conversion.plan import conversion_report
 from .gradients.row_grad import RowGrad
 from .ops.bag import embedding_bag
 from .ops.einsum import einsum
+from .ops.einsum_plan import einsum_plan
 from .ops.log_softmax import log_softmax_take
 from .ops.lookup import embedding_lookup
 from .ops.rows import Rows
@@ -29,6 +30,7 @@ __all__ = [
     "conversion_report",
     "convert",
     "einsum",
+    "einsum_plan",
     "embedding_bag",
     "embedding_lookup",
     "log_softmax_take",

@@ -29,6 +29,7 @@ void contract(Contraction& problem) {
   consider(cost_of_rows, contract_by_rows, problem.kept.rank());
   consider(cost_of_dots, contract_by_dots, problem.summed.rank());
   if (problem.operand_count == 2) consider(cost_of_tiles, contract_by_tiles, 2);
+  if (problem.operand_count == 2) consider(cost_of_stacks, contract_by_stacks, 1);
   consider(cost_of_squares, contract_by_squares, kResult + 1);
   consider(cost_of_shuffles, contract_by_shuffles, problem.kept.rank());
   method(problem, chosen);

@@ -5,12 +5,19 @@
 namespace tlo {
 namespace {
 
-constexpr int64_t kShortestPart = 4096, kLongestPart = 16384, kMostRunsInPart = 512;
+constexpr int64_t kShortestPart = 4096, kLongestPart = 16384;
+// No accumulator gets more than a few hundred terms in a row.
+constexpr int64_t kLongestStridedPart = 256, kMostRunsInPart = 256;
+
+template <class T, class Line>
+  requires Line::kIsStrided
+TLO_INLINE Vec<Acc<T>, 1> sum_along(const Line& line, int64_t length) {
+  return Vec<Acc<T>, 1>{line.sum_one_by_one(length)};
+}
 
 template <class T, class Line>
 TLO_INLINE Lanes<T> sum_along(const Line& line, int64_t length) {
   constexpr int kWide = kLanesFor<T>;
-  if constexpr (Line::kIsStrided) return Lanes<T>{line.sum_one_by_one(length)};
   const int64_t last = (length - 1) & -kWide;
   Lanes<T> total = line.first(last, FirstLanes<T>(length - last));
   int64_t at = 0;
@@ -41,7 +48,7 @@ void dots(const Contraction& problem, int64_t first, int64_t last, const Part& p
     return;
   }
   problem.kept.for_each(first, last, [&](const Offsets& at) TLO_INLINE_LAMBDA {
-    Lanes<T> total{};
+    decltype(sum_along<T>(product.line(at), 0)) total{};
     problem.summed.for_each_run(part.begin, part.end,
                                 [&](const Offsets& run, int64_t length) TLO_INLINE_LAMBDA {
                                   total += sum_along<T>(product.line(at + run), length);
@@ -57,7 +64,7 @@ double cost_of_dots(const Contraction& problem, int along) {
   const double runs = problem.summed.count() / axis.size;
   const double line = count_vectors(problem, axis) > 0
                           ? cost_of_line(problem, axis)
-                          : 0.5 * axis.size * (problem.operand_count + 1);
+                          : 1.0 * axis.size * problem.operand_count + 4;
   return problem.kept.count() * (runs * (line + 3) + 2);
 }
 
@@ -68,8 +75,8 @@ void contract_by_dots(Contraction& problem, int along) {
   problem.summed.append(axis);
   const auto run = dispatch_product(problem, axis, []<class Product> { return &dots<Product>; });
   const int64_t tasks = problem.kept.count();
-  const int64_t longest =
-      std::min(kMostRunsInPart * std::min(axis.size, kLongestPart), kLongestPart);
+  const int64_t most = count_vectors(problem, axis) > 0 ? kLongestPart : kLongestStridedPart;
+  const int64_t longest = std::min(kMostRunsInPart * std::min(axis.size, most), most);
   run_in_parts(problem, split_sums(problem, problem.summed.count(), tasks, kShortestPart, longest),
                tasks, cycles, [&](int64_t first, int64_t last, const Part& part) {
                  run(problem, first, last, part);

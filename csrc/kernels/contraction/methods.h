@@ -21,6 +21,10 @@ void contract_by_rows(Contraction& problem, int along);
 double cost_of_tiles(const Contraction& problem, int right);
 void contract_by_tiles(Contraction& problem, int right);
 
+// A matrix product whose batch axis is the contiguous one, so that lanes run along that.
+double cost_of_stacks(const Contraction& problem, int unused);
+void contract_by_stacks(Contraction& problem, int unused);
+
 // For operands that are transposed against each other or the result. Squares of them are
 // transposed in registers, so that lanes run along the contiguous axis of tensor `leader`.
 double cost_of_squares(const Contraction& problem, int leader);

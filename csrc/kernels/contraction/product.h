@@ -55,9 +55,11 @@ class Product {
       const auto element = [&](int operand, int64_t at) TLO_INLINE_LAMBDA {
         return load<1>(data_[operand] + at * strides[operand])[0];
       };
-      double sum = 0;
+      Acc<T> sum = 0;
       if (product_.count_ == 1) {
-        for (int64_t at = 0; at < length; ++at) sum += element(0, at);
+        const T* from = data_[0];
+#pragma GCC unroll 4
+        for (; length > 0; --length, from += strides[0]) sum += load<1>(from)[0];
         return sum;
       }
       for (int64_t at = 0; at < length; ++at) {

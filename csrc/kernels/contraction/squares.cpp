@@ -13,7 +13,7 @@ struct Side {
   Axis axis{1, {}};
   bool is_summed = false;
 
-  int64_t pieces() const { return divide_up(axis.size, kSide); }
+  int64_t pieces() const { return (axis.size + kSide - 1) / kSide; }
   int64_t kept_pieces() const { return is_summed ? 1 : pieces(); }
   int64_t summed_pieces() const { return is_summed ? pieces() : 1; }
 };
@@ -58,25 +58,18 @@ class Worker {
     }
   }
 
-  void run(int64_t task, const Part& part) {
+  void run(int64_t first_task, int64_t end_task, const Part& part) {
     const auto& [kept, summed, across, down] = squares_;
-    const int64_t column = take_piece(task, across.kept_pieces()),
-                  row = take_piece(task, down.kept_pieces());
-    const Offsets start = Nest::Cursor(kept, task).offsets();
-    for (int64_t term = part.begin; term < part.end; ++term) {
-      int64_t rest = term;
-      const int64_t j = column + take_piece(rest, across.summed_pieces()),
-                    i = row + take_piece(rest, down.summed_pieces());
-      height_ = std::min(kSide, down.axis.size - i), width_ = std::min(kSide, across.axis.size - j);
-      multiply(start + Nest::Cursor(summed, rest).offsets() + down.axis.strides * i +
-               across.axis.strides * j);
-      if (!has_sums()) break;
-      if (term == part.begin)
-        std::memset(sums_, 0, down.is_summed ? sizeof sums_[0] : sizeof sums_);
-      add_to_sums();
+    if (across.kept_pieces() * down.kept_pieces() == 1) {
+      return kept.for_each(first_task, end_task,
+                           [&](const Offsets& start) { run(start, 0, 0, part); });
     }
-    write(Sink<T>(problem_, part), start[kResult] + row * down.axis.strides[kResult] +
-                                       column * across.axis.strides[kResult]);
+    for (int64_t task = first_task; task < end_task; ++task) {
+      int64_t rest = task;
+      const int64_t column = take_piece(rest, across.kept_pieces());
+      const int64_t row = take_piece(rest, down.kept_pieces());
+      run(Nest::Cursor(kept, rest).offsets(), row, column, part);
+    }
   }
 
  private:
@@ -89,6 +82,26 @@ class Worker {
   // Where the piece starts that the lowest digit of `number`, in base `pieces`, names.
   static int64_t take_piece(int64_t& number, int64_t pieces) {
     return pieces == 1 ? 0 : std::exchange(number, number / pieces) % pieces * kSide;
+  }
+
+  // Computes the square of the result that starts at this row and column.
+  void run(const Offsets& start, int64_t row, int64_t column, const Part& part) {
+    const auto& [kept, summed, across, down] = squares_;
+    for (int64_t term = part.begin; term < part.end; ++term) {
+      int64_t rest = term;
+      const int64_t j = column + take_piece(rest, across.summed_pieces());
+      const int64_t i = row + take_piece(rest, down.summed_pieces());
+      height_ = std::min(kSide, down.axis.size - i), width_ = std::min(kSide, across.axis.size - j);
+      const Offsets plane = rest > 0 ? start + Nest::Cursor(summed, rest).offsets() : start;
+      multiply(plane + down.axis.strides * i + across.axis.strides * j);
+      if (!has_sums()) break;
+      if (term == part.begin)
+        down.is_summed ? std::memset(sums_, 0, sizeof sums_[0])
+                       : std::memset(sums_, 0, sizeof sums_);
+      add_to_sums();
+    }
+    write(Sink<T>(problem_, part), start[kResult] + row * down.axis.strides[kResult] +
+                                       column * across.axis.strides[kResult]);
   }
 
   void multiply(const Offsets& at) {
@@ -161,13 +174,11 @@ void contract_by_squares(Contraction& problem, int leader) {
   const Squares squares(problem, leader);
   const int64_t tasks = squares.tasks();
   const Split split =
-      split_sums(problem, squares.per_task(), tasks, kFewestInPart, 8 * kFewestInPart);
+      split_sums(problem, squares.per_task(), tasks, kFewestInPart, 2 * kFewestInPart);
   run_in_parts(problem, split, tasks, cost_of_squares(problem, leader),
                [&](int64_t first, int64_t end, const Part& part) {
-                 dispatch(problem.type, [&]<class T> {
-                   Worker<T> worker(problem, squares);
-                   for (int64_t task = first; task < end; ++task) worker.run(task, part);
-                 });
+                 dispatch(problem.type,
+                          [&]<class T> { Worker<T>(problem, squares).run(first, end, part); });
                });
 }
 

@@ -1,5 +1,6 @@
 #include <tuple>
 
+#include "kernels/contraction/matrices.h"
 #include "kernels/contraction/methods.h"
 #include "kernels/contraction/pack.h"
 #include "kernels/contraction/parts.h"
@@ -9,30 +10,12 @@
 namespace tlo {
 namespace {
 
-constexpr int kLeft = 0, kRight = 1;
 constexpr int64_t kDeepestBlock = 256, kTallestBlock = 512, kWidestBlock = 1024;
 constexpr int64_t kRightBlockBytes = 256 << 10;  // Stays in the second-level cache.
 constexpr int64_t kGroupBytes = 8 << 10;         // Small products that are packed together.
 constexpr int64_t kShortestPart = 512, kLongestPart = 16384;
 
 int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * unit; }
-
-// A contraction of two operands as batches of [rows, depth] times [depth, columns].
-struct Matrices {
-  Matrices(const Contraction& problem, int left, int right) : depth(problem.summed) {
-    for (const Axis& axis : problem.kept) {
-      (axis.strides[right] == 0 ? rows : axis.strides[left] == 0 ? columns : batch).append(axis);
-    }
-    rows.follow(kResult), columns.follow(kResult), batch.follow(kResult);
-    // Columns that the result keeps apart count as batches, if enough remain for a vector.
-    if (const Axis inner = columns.inner();
-        inner.strides[kResult] == 1 && inner.size >= problem.lanes()) {
-      while (!columns.is_contiguous(kResult)) batch.append(columns.remove(0));
-    }
-  }
-
-  Nest batch, rows, columns, depth;
-};
 
 // How the matrices are cut into blocks, and which are copied on their way to the registers.
 struct Blocking {
@@ -80,37 +63,6 @@ struct Blocking {
 
   int64_t height, width, depth, group, row_blocks, column_blocks;
   bool packs_left, packs_right, buffers_result;
-};
-
-// The offsets in two tensors of a block's rows, columns or depths. Blocks often repeat them.
-class BlockAxis {
- public:
-  BlockAxis(const Nest& nest, int first, int second, int64_t most)
-      : nest_(nest), tensors_{first, second}, offsets_(2 * most) {
-    for (int at = 0; at < 2; ++at) {
-      places_[at] = {offsets_.get() + at * most, 0, nest.is_contiguous(tensors_[at])};
-    }
-  }
-
-  void move_to(int64_t begin, int64_t count) {
-    if (begin == begin_ && count == this->count()) return;
-    begin_ = begin;
-    for (int at = 0; at < 2; ++at) {
-      nest_.list_offsets(tensors_[at], begin, count, const_cast<int64_t*>(places_[at].offsets));
-      places_[at].count = count;
-    }
-  }
-
-  int64_t begin() const { return begin_; }
-  int64_t count() const { return places_[0].count; }
-  const Places& in(int tensor) const { return places_[tensor == tensors_[1]]; }
-
- private:
-  const Nest& nest_;
-  const int tensors_[2];
-  const Buffer<int64_t> offsets_;
-  Places places_[2];
-  int64_t begin_ = -1;
 };
 
 // One thread's work on one part of the sums.

@@ -1,6 +1,7 @@
 """Steps of an einsum: on our kernels, but for large matrix products and other dtypes."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from .calls import INSTRUCTION_SET, native
 __all__ = ["contraction"]
 
 _KERNELS = {count: native(f"contract{count}") for count in (1, 2, 3)}
+_FEWEST_TERMS_FOR_LIBRARY = 1 << 22
 _HAS_WIDE_VECTORS = INSTRUCTION_SET in ("avx512", "avx2")
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -34,10 +36,12 @@ def contraction(
 ) -> Engine:
     if dtype not in FLOAT_DTYPES:
         return portable.contraction(inputs, output, sizes, dtype)
-    if matrices := matrix_sizes(inputs, output, sizes):
-        if _torch_is_faster(matrices, dtype):
-            return portable.contraction(inputs, output, sizes, dtype)
-        if _onednn_is_faster(matrices, dtype) and _rows_lead(inputs, output):
+    matrices = matrix_sizes(inputs, output, sizes)
+    if matrices and math.prod(matrices) >= _FEWEST_TERMS_FOR_LIBRARY:
+        is_plain = bool(output) and _is_row_major(inputs, output)
+        if _torch_is_faster(matrices, is_plain, dtype):
+            return portable.on_library("torch", _torch_product, inputs, output, dtype)
+        if is_plain and _onednn_is_faster(matrices, dtype):
             return portable.on_library("oneDNN", _onednn_product, inputs, output, dtype)
     kept = distinct(output)
     if kept == output or set(kept) == set("".join(inputs)):
@@ -51,14 +55,13 @@ def _kernel(inputs: Sequence[str], output: str) -> Callable[..., Tensor]:
     return functools.partial(_KERNELS[len(inputs)], list(map(labels.index, labels)))
 
 
-def _torch_is_faster(matrices: MatrixSizes, dtype: torch.dtype) -> bool:
+def _torch_is_faster(matrices: MatrixSizes, is_plain: bool, dtype: torch.dtype) -> bool:
     """Whether torch's speed on these matrices makes up for the copies that it may need."""
     shortest = min(matrices[1:])
     if dtype in _HALF_INSTRUCTIONS:
         # Where the processor multiplies half types itself, torch does so through oneDNN.
-        return (
-            shortest >= 64 and _HAS_ONEDNN and any(map(_PROCESSOR.get, _HALF_INSTRUCTIONS[dtype]))
-        )
+        is_native = _HAS_ONEDNN and any(map(_PROCESSOR.get, _HALF_INSTRUCTIONS[dtype]))
+        return is_native and shortest >= (16 if is_plain else 128)
     if not _HAS_WIDE_VECTORS:
         return shortest >= 32
     return shortest >= 256 and not _BLAS_IS_SLOW
@@ -70,11 +73,20 @@ def _onednn_is_faster(matrices: MatrixSizes, dtype: torch.dtype) -> bool:
     )
 
 
-def _rows_lead(inputs: Sequence[str], output: str) -> bool:
-    """Whether the left matrix and the result are row-major. oneDNN would need copies otherwise."""
-    left = next(term for term in inputs if output[0] in term)
-    rows = "".join(label for label in left if label in output)
-    return left.startswith(rows) and output.startswith(rows)
+def _is_row_major(inputs: Sequence[str], output: str) -> bool:
+    """Whether contiguous operands are matrices as they lie, and the left one is not transposed."""
+    left, right = inputs if output[-1] in inputs[1] else inputs[::-1]
+    batch = "".join(label for label in output if label in left and label in right)
+    rows = "".join(label for label in output if label not in right)
+    columns = "".join(label for label in output if label not in left)
+    depth = "".join(label for label in left if label not in output)
+    rights = batch + depth + columns, batch + columns + depth
+    return (left, output) == (batch + rows + depth, batch + rows + columns) and right in rights
+
+
+def _torch_product(left: Tensor, right: Tensor) -> Tensor:
+    # bmm is several times slower on a lone transposed matrix whose batch axis has an odd stride.
+    return torch.mm(left[0], right[0]) if len(left) == 1 else torch.bmm(left, right)
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ..._compat import without_autocast
 from ...contraction.execute import plain_step
+from ...contraction.parse import distinct, spell
+from ...contraction.plan import matrix_sizes
 from ..types import Engine
 
 __all__ = ["contraction"]
@@ -18,12 +20,22 @@ _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: t
 def contraction(
     inputs: Sequence[str], output: str, sizes: Mapping[str, int], dtype: torch.dtype
 ) -> Engine:
-    return on_library("torch", _torch_product, inputs, output, dtype)
+    equation = spell(inputs, output)
+    is_float = dtype.is_floating_point or dtype.is_complex
+    if not (
+        is_float
+        and equation.isascii()
+        and output == distinct(output)
+        and matrix_sizes(inputs, output, sizes)
+    ):
+        return on_library("torch", torch.bmm, inputs, output, dtype)
 
+    def run(left: Tensor, right: Tensor) -> Tensor:
+        """The views and the product of plain_step, without their time in Python."""
+        with without_autocast():
+            return torch.einsum(equation, left, right).contiguous().detach()
 
-def _torch_product(left: Tensor, right: Tensor) -> Tensor:
-    # bmm would copy a lone transposed matrix whose batch axis has an odd stride.
-    return torch.mm(left[0], right[0]) if len(left) == 1 else torch.bmm(left, right)
+    return Engine("torch", run)
 
 
 def on_library(
