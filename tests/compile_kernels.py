@@ -87,6 +87,8 @@ def test_every_kernel_compiles(compiled):
     tlo.optim.RowwiseAdagrad([table]).step()
     tlo.embedding_bag(trained(9, 24, dtype=torch.float16), ids(6, 3), reduce="max")
     backward(tlo.log_softmax_take(trained(6, 5000, dtype=torch.bfloat16), ids(6, 2)))
+    tlo.embedding_lookup(tlo.quantize(torch.randn(9, 64), 4, group_size=32), ids(7))
+    tlo.embedding_bag(tlo.quantize(torch.randn(9, 64)), ids(7, 5), reduce="sum")
 
     assert {kernel.name for kernel in compiled} == launched_kernels()
     assert all({"cubin", "hsaco"} & set(kernel.asm) for kernel in compiled)

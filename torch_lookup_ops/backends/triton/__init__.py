@@ -16,6 +16,10 @@ from .collection import stack_ids as stack_ids
 from .grouping import group as group
 from .log_softmax import log_softmax_gradient as log_softmax_gradient
 from .log_softmax import log_softmax_take as log_softmax_take
+from .quantized import quantized_dots as quantized_dots
+from .quantized import quantized_lookup as quantized_lookup
+from .quantized import quantized_max as quantized_max
+from .quantized import quantized_sum as quantized_sum
 from .row_sums import sums_compact as sums_compact
 from .row_sums import sums_dense as sums_dense
 from .row_sums import sums_norm as sums_norm

@@ -13,18 +13,17 @@ from .numbers import divided
 from .pooling import RUN, Terms, Tile, sum_segments, weighted_rows, with_run_sums
 from .resolve import PADDING, ids_of, require_accepted, rows_of
 from .segments import bounds_of, segment_of, segments_of
-from .tables import Table, cells_of, read_rows, table_of, write_rows
+from .tables import Codes, Table, cells_of, read_rows, table_of, write_rows
 
 _NO_ENTRY = tl.constexpr(2**63 - 1)
 
 
-def _terms_of(table: Tensor, weights: Tensor | None, bags: Bags) -> Terms:
-    segments, rows = segments_of(bags), table_of(table)
-    ids = ids_of(bags, table.shape[0])
-    if rows.width == 0:
+def bag_terms(table: Table | Codes, weights: Tensor | None, bags: Bags) -> Terms:
+    segments, ids = segments_of(bags), ids_of(bags, table.data.shape[0])
+    if table.width == 0:
         check_ids(ids, segments.entries)
     flat_weights = None if weights is None else weights.resolve_neg().contiguous()
-    return Terms(rows, ids, flat_weights, segments)
+    return Terms(table, ids, flat_weights, segments)
 
 
 def _mean_length(terms: Terms) -> int:
@@ -46,21 +45,20 @@ def _sum_bags(
     sums, counts = sum_segments(terms, begin, end, columns, ENTRIES)
     if MEAN:
         if terms.ids.padding is None:
-            counts = (end - begin)[:, None]
-        sums = divided(sums, tl.maximum(counts, 1))
+            counts = end - begin
+        sums = divided(sums, tl.maximum(counts, 1)[:, None])
     write_rows(result, tl.where(exists, bags, -1)[:, None], columns[None, :], sums)
 
 
-def bag_sum(table: Tensor, weights: Tensor | None, mean: bool, bags: Bags) -> Tensor:
-    terms = _terms_of(table, weights, bags)
-    count, width, length = bags.total, table.shape[1], _mean_length(terms)
+def sum_terms(terms: Terms, mean: bool, dtype: torch.dtype) -> Tensor:
+    count, width, length = terms.segments.total, terms.table.width, _mean_length(terms)
+    result = terms.table.data.new_empty((count, width), dtype=dtype)
     # Run sums cost a launch, and do not count padding.
-    if length > 8 * RUN.value and not (mean and bags.padding is not None):
-        terms = with_run_sums(terms, table, length)
-    result = torch.empty((count, width), dtype=table.dtype, device=table.device)
+    if length > 8 * RUN.value and not (mean and terms.ids.padding is not None):
+        terms = with_run_sums(terms, length)
     tile = Tile.of(width, length)
     programs = tile.programs(count, width)
-    launch(_sum_bags, programs, table.device, terms, table_of(result), mean, **tile.options)
+    launch(_sum_bags, programs, result.device, terms, table_of(result), mean, **tile.options)
     require_accepted(terms.ids)
     return result
 
@@ -81,13 +79,12 @@ def _max_bags(
     places = tl.full(best.shape, _NO_ENTRY, tl.int64)
     longest, done = tl.max(end - begin), tl.full((), 0, tl.int64)
     while done < longest:
-        entries = begin[:, None, None] + done + tl.arange(0, ENTRIES)[None, :, None]
-        mask = entries < end[:, None, None]
-        values, rows = weighted_rows(terms, entries, mask, columns[None, None, :])
+        entries = begin[:, None] + done + tl.arange(0, ENTRIES)[None, :]
+        values, rows = weighted_rows(terms, entries, entries < end[:, None], columns)
         # A NaN beats every number and is never beaten.
         beats = (best == best) & ((values > best) | (values != values))
-        wins = (rows != PADDING) & (beats | (places == _NO_ENTRY))
-        best, places = tl.where(wins, values, best), tl.where(wins, entries, places)
+        wins = (rows != PADDING)[:, :, None] & (beats | (places == _NO_ENTRY))
+        best, places = tl.where(wins, values, best), tl.where(wins, entries[:, :, None], places)
         done += ENTRIES
 
     # Each of the ENTRIES lanes has its own winner. The first of the best of them is the bag's.
@@ -103,16 +100,13 @@ def _max_bags(
         tl.store(cells, tl.where(place == _NO_ENTRY, -1, place), mask=stored)
 
 
-def bag_max(
-    table: Tensor, weights: Tensor | None, with_winners: bool, bags: Bags
-) -> tuple[Tensor, Tensor]:
-    terms = _terms_of(table, weights, bags)
-    count, width = bags.total, table.shape[1]
-    result = torch.empty((count, width), dtype=table.dtype, device=table.device)
+def max_terms(terms: Terms, with_winners: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    count, width = terms.segments.total, terms.table.width
+    result = terms.table.data.new_empty((count, width), dtype=dtype)
     winners = result.new_empty((count if with_winners else 0, width), dtype=torch.int64)
     tile = Tile.of(width, _mean_length(terms))
     results = table_of(result), table_of(winners) if with_winners else None
-    launch(_max_bags, tile.programs(count, width), table.device, terms, *results, **tile.options)
+    launch(_max_bags, tile.programs(count, width), result.device, terms, *results, **tile.options)
     require_accepted(terms.ids)
     return result, winners
 
@@ -135,12 +129,25 @@ def _dot_entries(
     tl.store(result + entries, tl.sum(products, 1), mask=exists)
 
 
-def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
-    terms = _terms_of(table, None, bags)
-    entries, tile = terms.segments.entries, Tile.of(table.shape[1], 1)
-    result = torch.empty(entries, dtype=accumulator_of(table.dtype), device=table.device)
+def dot_terms(terms: Terms, vectors: Tensor) -> Tensor:
+    entries, tile = terms.segments.entries, Tile.of(terms.table.width, 1)
+    result = vectors.new_empty(entries, dtype=accumulator_of(terms.table.data.dtype))
     arguments = terms, table_of(vectors), result, tile.segments, tile.columns
     programs, warps = blocks(entries, tile.segments), tile.options["num_warps"]
-    launch(_dot_entries, programs, table.device, *arguments, num_warps=warps)
+    launch(_dot_entries, programs, result.device, *arguments, num_warps=warps)
     require_accepted(terms.ids)
     return result
+
+
+def bag_sum(table: Tensor, weights: Tensor | None, mean: bool, bags: Bags) -> Tensor:
+    return sum_terms(bag_terms(table_of(table), weights, bags), mean, table.dtype)
+
+
+def bag_max(
+    table: Tensor, weights: Tensor | None, with_winners: bool, bags: Bags
+) -> tuple[Tensor, Tensor]:
+    return max_terms(bag_terms(table_of(table), weights, bags), with_winners, table.dtype)
+
+
+def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
+    return dot_terms(bag_terms(table_of(table), None, bags), vectors)

@@ -17,7 +17,7 @@ from .layouts import tile_of
 from .numbers import widened
 from .resolve import PADDING, Ids, rows_of
 from .segments import Segments, bounds_of, segment_of
-from .tables import Table, read_rows, table_of, write_rows
+from .tables import Codes, Table, read_rows, table_of, write_rows
 
 RUN = tl.constexpr(64)
 # The most items that one program may have to add on the top level.
@@ -33,7 +33,7 @@ _TILE_COLUMNS = 256
 class Terms(NamedTuple):
     """Entry e stands for weights[e] * table[ids[e]]. `run_sums` stacks so many `levels`."""
 
-    table: Table
+    table: Table | Codes
     ids: Ids
     weights: Any
     segments: Segments
@@ -73,12 +73,13 @@ class Tile(NamedTuple):
 def weighted_rows(
     terms: Terms, entries: tl.tensor, mask: tl.tensor, columns: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The values that entries stand for, and their rows."""
+    """The values that a matrix of entries stands for, along one more axis, and their rows."""
+    # Given that axis before the load, an id would be read once for each column of a thread.
     rows = rows_of(terms.ids, entries, mask)
-    values = read_rows(terms.table, rows, columns)
+    values = read_rows(terms.table, rows[:, :, None], columns[None, None, :])
     if terms.weights is not None:
         weights = widened(tl.load(terms.weights + entries, mask=mask, other=0.0))
-        values *= tl.where(rows >= 0, weights.to(values.dtype), 0.0)
+        values *= tl.where(rows >= 0, weights.to(values.dtype), 0.0)[:, :, None]
     return values, rows
 
 
@@ -108,14 +109,15 @@ def _add_items(
     longest = tl.max(end - begin - gap)
     done = tl.full((), 0, tl.int64)
     while done < longest:
-        items = begin[:, None, None] + done + tl.arange(0, ENTRIES)[None, :, None]
-        items += tl.where(items >= gap_begin[:, None, None], gap[:, None, None], 0)
-        mask = items < end[:, None, None]
+        items = begin[:, None] + done + tl.arange(0, ENTRIES)[None, :]
+        items += tl.where(items >= gap_begin[:, None], gap[:, None], 0)
+        mask = items < end[:, None]
         if LEVEL == 0:
             values, rows = weighted_rows(terms, items, mask, columns)
             counts += (rows != PADDING).to(tl.int64)
         else:
-            values = read_rows(terms.run_sums, _run_rows(terms, items, mask, LEVEL), columns)
+            rows = _run_rows(terms, items, mask, LEVEL)
+            values = read_rows(terms.run_sums, rows[:, :, None], columns[None, None, :])
         sums += values
         done += ENTRIES
     return sums, counts
@@ -127,8 +129,7 @@ def sum_segments(
 ) -> tuple[tl.tensor, ...]:
     """A [segments, columns] tile of sums, and how many entries other than padding were read."""
     sums = tl.full((begin.shape[0], ENTRIES, columns.shape[0]), 0, terms.table.accumulator)
-    counts = tl.full((begin.shape[0], ENTRIES, 1), 0, tl.int64)
-    columns = columns[None, None, :]
+    counts = tl.full((begin.shape[0], ENTRIES), 0, tl.int64)
     for level in tl.static_range(terms.levels):
         first_run = (begin + RUN - 1) // RUN
         last_run = tl.maximum(end // RUN, first_run)
@@ -158,21 +159,21 @@ def _sum_runs(
     begin = runs * RUN
     end = tl.where(wanted, begin + RUN, begin)
     sums = tl.full((SEGMENTS, ENTRIES, COLUMNS), 0, terms.table.accumulator)
-    counts = tl.full((SEGMENTS, ENTRIES, 1), 0, tl.int64)
-    columns = columns[None, :]
-    sums, _ = _add_items(sums, counts, terms, begin, end, end, end, columns[None, :, :], LEVEL - 1)
+    counts = tl.full((SEGMENTS, ENTRIES), 0, tl.int64)
+    sums, _ = _add_items(sums, counts, terms, begin, end, end, end, columns, LEVEL - 1)
     rows = _run_rows(terms, runs, wanted, LEVEL)
-    write_rows(terms.run_sums, rows[:, None], columns, tl.sum(sums, 1))
+    write_rows(terms.run_sums, rows[:, None], columns[None, :], tl.sum(sums, 1))
 
 
-def with_run_sums(terms: Terms, like: Tensor, longest: int) -> Terms:
-    """Prepares for segments of up to `longest` entries. Sums have the precision of `like`."""
+def with_run_sums(terms: Terms, longest: int) -> Terms:
+    """Prepares for segments of up to `longest` entries."""
     counts: list[int] = []
     while longest // RUN.value ** len(counts) > _LONGEST_LOOP:
         counts.append(terms.segments.entries // RUN.value ** (len(counts) + 1))
     if not counts:
         return terms
     width, tile = terms.table.width, Tile.of(terms.table.width, RUN.value)
+    like = terms.table.data
     sums = like.new_empty((sum(counts), width), dtype=accumulator_of(like.dtype))
     terms = terms._replace(run_sums=table_of(sums))
     for level, runs in enumerate(counts, 1):

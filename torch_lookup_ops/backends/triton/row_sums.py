@@ -23,7 +23,7 @@ def terms_of(sums: RowSums) -> tuple[Terms, int]:
     # RowSums.of_rows has one entry in each group, and its sources are a view of its starts.
     if entries == 0 or sums.sources.data_ptr() == sums.starts.data_ptr():
         return terms, 1
-    return with_run_sums(terms, sums.values, entries), max(entries // segments.total, 4)
+    return with_run_sums(terms, entries), max(entries // segments.total, 4)
 
 
 @triton.jit

@@ -115,8 +115,8 @@ def _copy_runs(
     COLUMNS: tl.constexpr,
 ) -> None:
     runs, columns = tile_of(width, RUNS, COLUMNS)
+    rows = rows_of(ids, runs, runs < count)[:, None]
     runs, columns, width = runs[:, None], columns[None, :], multiple(width, VECTOR)
-    rows = rows_of(ids, runs, runs < count)
     starts = multiple(offset_of(run_layout, runs) + rows * axis_stride, VECTOR)
     sources = array + starts + offset_of(element_layout, columns)
     bits = tl.load(sources, mask=(rows >= 0) & (columns < width), other=0)

@@ -1,4 +1,4 @@
-"""Reads rows of a matrix as floats, and writes the rows of a result."""
+"""Reads rows of a float or quantized table as floats, and writes the rows of a result."""
 
 from typing import Any, NamedTuple
 
@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..coding import Coding
 from ..types import accumulator_of
 from .launch import constant
 from .layouts import multiple, vector_length
@@ -34,6 +35,53 @@ def table_of(matrix: Tensor) -> Table:
     return Table(matrix, row_stride, column_stride, width, vector, accumulator)
 
 
+class Codes(NamedTuple):
+    """Rows as backends/coding.py lays them out. `pairs` is their float32 scales and zero points."""
+
+    data: Any
+    pairs: Any
+    row_words: Any
+    width: Any
+    bits: tl.constexpr
+    bias: tl.constexpr
+    group_size: tl.constexpr  # 0 where a row is one group.
+    accumulator: tl.constexpr
+
+
+def codes_of(packed: Tensor, coding: Coding) -> Codes:
+    if packed.stride(1) != 1 or packed.stride(0) % 4 or packed.storage_offset() % 4:
+        packed = packed.clone(memory_format=torch.contiguous_format)
+    pairs = packed[:, coding.code_bytes :].view(torch.float32)
+    settings = coding.bits, coding.bias, coding.group_size if coding.groups > 1 else 0
+    return Codes(
+        packed,
+        pairs,
+        pairs.stride(0),
+        coding.width,
+        *map(constant, settings),
+        _ACCUMULATORS[torch.float32],
+    )
+
+
+@triton.jit
+def _decoded(codes: Codes, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    words, inside = rows * codes.row_words, (rows >= 0) & (columns < codes.width)
+    if codes.bits == 8:
+        # The codes are padded to whole words, so that four can be read at once.
+        padded = (rows >= 0) & (columns < (codes.width + 3) // 4 * 4)
+        stored = tl.load(codes.data + words * 4 + columns, mask=padded, other=0).to(tl.int32)
+    else:
+        both = tl.load(codes.data + words * 4 + (columns >> 1), mask=inside, other=0)
+        stored = both.to(tl.int32) >> (columns & 1).to(tl.int32) * 4 & 15
+    if codes.group_size == 0:
+        pairs, has_pair = codes.pairs + words, rows >= 0
+    else:
+        pairs, has_pair = codes.pairs + words + columns // codes.group_size * 2, inside
+    scale = tl.load(pairs, mask=has_pair, other=0.0)
+    zero_point = tl.load(pairs + 1, mask=has_pair, other=0.0)
+    return tl.where(inside, ((stored - codes.bias).to(tl.float32) - zero_point) * scale, 0.0)
+
+
 @triton.jit
 def cells_of(table: Table, rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tensor, ...]:
     """Pointers and their mask, for rows and columns that broadcast. Negative rows are masked."""
@@ -42,10 +90,14 @@ def cells_of(table: Table, rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
-def read_rows(table: Table, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def read_rows(table: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """In the accumulator dtype, with zeros for a negative row and past the last column."""
-    cells, mask = cells_of(table, rows, columns)
-    return widened(tl.load(cells, mask=mask, other=0.0))
+    if table.data.dtype.element_ty == tl.uint8:
+        values = _decoded(table, rows, columns)
+    else:
+        cells, mask = cells_of(table, rows, columns)
+        values = widened(tl.load(cells, mask=mask, other=0.0))
+    return values
 
 
 @triton.jit

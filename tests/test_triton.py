@@ -1,0 +1,169 @@
+"""What is particular to the Triton kernels. It runs on a GPU, or in the interpreter."""
+
+import gpu_support
+import numpy as np
+import oracles
+import pytest
+import torch
+from gpu_support import DEVICE
+from numpy.testing import assert_array_equal
+from oracles import doubles
+from torch.testing import assert_close
+
+import torch_lookup_ops as tlo
+from torch_lookup_ops import backends
+from torch_lookup_ops.backends.types import Bags, RowSums, Rule, Update
+
+pytestmark = gpu_support.MARKS
+pytest.importorskip("triton")
+if not gpu_support.BACKENDS:
+    pytest.skip("needs a GPU or TRITON_INTERPRET=1", allow_module_level=True)
+
+# The operators by which the host would wait for a GPU.
+WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "unique_consecutive", "_unique2"}
+
+
+@pytest.fixture(autouse=True)
+def kernels(monkeypatch):
+    if gpu_support.INTERPRETED:
+        monkeypatch.setitem(backends.BY_DEVICE, "cpu", gpu_support.backend())
+    with DEVICE:
+        yield backends.backend_on(DEVICE)
+
+
+@pytest.fixture
+def many_levels(kernels, monkeypatch):
+    monkeypatch.setattr(kernels.pooling, "_LONGEST_LOOP", 1)
+
+
+def test_the_kernels_are_in_use_and_the_rest_falls_through(kernels):
+    assert kernels.lookup.__module__.endswith("triton.select")
+    assert kernels.contraction is backends.portable.contraction
+
+
+@pytest.mark.parametrize("lengths", [[4096, 64, 1], [63, 2, 8300, 0, 127, 129], [1, 8191]], ids=str)
+def test_frequent_ids_are_summed_in_runs(lengths, many_levels):
+    ids = torch.repeat_interleave(torch.tensor([*lengths, 200]))
+    ids = ids[torch.randperm(len(ids))].unsqueeze(1)
+    table = torch.zeros(len(lengths), 2, requires_grad=True)
+    upstream, weights = (oracles.small_integers((len(ids), n), torch.float32) for n in (2, 1))
+    result = tlo.embedding_bag(table, ids, reduce="sum", weights=weights, out_of_range="zero")
+    result.backward(upstream)
+    expected = np.zeros((len(lengths) + 1, 2))
+    np.add.at(expected, ids.cpu().numpy()[:, 0], doubles(upstream * weights))
+    assert_array_equal(doubles(table.grad), expected[:-1])
+
+
+def test_no_program_reads_all_entries_of_a_frequent_id(kernels):
+    sums = kernels.group(torch.ones(9000, 1), None, Bags(torch.zeros(9000, 1, dtype=torch.int8)), 5)
+    terms, _ = kernels.row_sums.terms_of(sums)
+    assert doubles(terms.run_sums.data).ravel().tolist() == [64] * 140 + [4096] * 2
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_long_bags_are_summed_in_runs(reduce):
+    table, ids = oracles.small_integers((7, 3), torch.float64), torch.randint(7, (3000,))
+    result = tlo.embedding_bag(table, ids, torch.tensor([0, 70, 2900]), reduce=reduce)
+    bags = np.split(doubles(table)[ids.cpu().numpy()], [70, 2900])
+    assert_array_equal(doubles(result), [getattr(bag, reduce)(0) for bag in bags])
+
+
+def test_padded_sums_trim_to_the_rows_that_were_named(kernels):
+    bags = Bags(torch.tensor([[7, 2], [9, 2], [-1, 7]]), out_of_range="zero")
+    sums = kernels.group(torch.ones(3, 1), torch.arange(6.0).view(3, 2), bags, 8)
+    assert sums.padded and sums.rows.tolist() == [2, 7, -1, -1, -1, -1]
+    assert [field.tolist() for field in sums.trimmed()[:4]] == [
+        [2, 7],
+        [0, 2, 4],
+        [0, 1, 0, 2],
+        [1, 3, 0, 5],
+    ]
+
+
+@pytest.mark.parametrize("width", [300, 2100])
+def test_rowwise_adagrad_on_wide_rows(width):
+    table = torch.nn.Parameter(torch.randn(4, width))
+    start, upstream = table.detach().double(), torch.randn(3, width)
+    tlo.embedding_lookup(table, torch.tensor([3, 1, 3]), grad_layout="rows").backward(upstream)
+    tlo.optim.RowwiseAdagrad([table], lr=0.1, weight_decay=0.5).step()
+    gradient = torch.stack([upstream[1], upstream[0] + upstream[2]]) + 0.5 * start[1::2]
+    start[1::2] -= 0.1 * gradient / gradient.square().mean(1, keepdim=True).sqrt()
+    assert_close(table.detach(), start.float())
+
+
+def test_settings_may_be_on_the_device(kernels):
+    sums = RowSums.of_rows(torch.tensor([1]), torch.tensor([[3.0, -4.0]]))
+    table, states = torch.ones(2, 2), [torch.zeros(2, 2), torch.zeros(2, 2)]
+    update = Update(Rule.ADAMW, torch.tensor(0.5), 0.25, gain=1.0, correction=torch.tensor(2.0))
+    kernels.sums_update(sums, table, states, update)
+    assert table.tolist() == [[1, 1], [0.5, 1]]
+
+
+@pytest.mark.parametrize("row_stride", [2**29 + 16, 2**31 + 16])
+def test_addresses_are_64_bit(row_stride):
+    # On a CPU, only the pages that are written take memory.
+    rows = 2**31 // row_stride + 2
+    table = torch.empty_strided((rows, 4), (row_stride, 1), dtype=torch.float16)
+    table.copy_(torch.arange(4.0 * rows).view(rows, 4))
+    ids, last = torch.tensor([[rows - 1]], dtype=torch.int32), table[-1].tolist()
+    assert tlo.embedding_lookup(table, ids).tolist() == [[last]]
+    assert tlo.take_along_axis(table.t(), ids).flatten().tolist() == last
+    assert tlo.embedding_bag(table, ids, reduce="sum").tolist() == [last]
+    scores = tlo.log_softmax_take(table, torch.zeros(rows, dtype=torch.int8))
+    assert_close(scores, table.float().log_softmax(1)[:, 0])
+    sums = RowSums.of_rows(ids[0].long(), torch.ones(1, 4))
+    backends.backend_for(table).sums_update(sums, table, [], Update(Rule.SGD, 1.0, 0.0))
+    assert (table[-1] + 1).tolist() == last
+
+
+@pytest.mark.parametrize("policy", ["zero", "clamp", "wrap"])
+def test_a_training_step_never_reads_from_the_device(policy):
+    options = {"out_of_range": policy, "grad_layout": "rows"}
+    bags = tlo.nn.EmbeddingBagCollection([5, 9], 4, mode="mean", padding_idx=0, **options)
+    words = tlo.nn.Embedding(7, 4, dtype=torch.bfloat16, scale_grad_by_freq=True, **options)
+    dense = torch.nn.Parameter(torch.randn(6, 4))
+    optimizer = tlo.optim.SGD([bags.weight, words.weight, dense], momentum=0.9)
+    ids, offsets = torch.randint(-3, 12, (10,)), torch.tensor([0, 3, 3, 8])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        for _ in range(2):
+            results = [
+                bags(ids, offsets),
+                words(ids),
+                tlo.embedding_bag(dense, ids.view(2, 5), reduce="max", out_of_range=policy),
+                tlo.take_along_axis(dense, ids.view(-1, 1), 0, out_of_range=policy),
+            ]
+            sum(result.sum() for result in results).backward()
+        torch.nn.utils.clip_grad_value_([bags.weight], 1.0)
+        optimizer.step()
+
+    def waits(event):
+        # On a CPU the device's assertion reads its argument.
+        name = event.name.removeprefix("aten::")
+        return name != "_assert_async" and (name in WAITING or any(map(waits, event.cpu_children)))
+
+    assert not [e.name for e in profile.events() if e.cpu_parent is None and waits(e)]
+
+
+@pytest.mark.skipif(gpu_support.HAS_GPU, reason="a failed assertion ends the CUDA context")
+def test_bad_offsets_fail_an_assertion_where_the_host_may_not_wait():
+    with pytest.raises(RuntimeError, match="offsets must rise"):
+        ids, offsets = torch.arange(3), torch.tensor([0, 9])
+        tlo.embedding_bag(torch.ones(3, 2), ids, offsets, reduce="sum", out_of_range="zero")
+
+
+def test_bad_offsets_stay_within_the_buffers_even_unchecked(kernels, monkeypatch):
+    monkeypatch.setattr(kernels.segments, "enforce", lambda *_, **__: None)
+    bags = Bags(torch.arange(3), torch.tensor([-(2**40), 2**40, 1, 2**62]))
+    sums = kernels.bag_sum(torch.tensor([[1.0], [2.0], [4.0]]), None, False, bags)
+    assert sums.tolist() == [[7], [0], [6]]
+
+
+def test_relocated_primitives_see_the_same_tensors(kernels, monkeypatch):
+    """The wrapper by which a GPU runs the tests that are written for CPU tensors."""
+    if gpu_support.INTERPRETED:
+        monkeypatch.setitem(backends.BY_DEVICE, "cpu", gpu_support.Relocated(kernels, DEVICE))
+    table = torch.nn.Parameter(torch.arange(12.0, device="cpu").view(3, 4)[:, 1:])
+    ids = torch.tensor([2, 0, 2], device="cpu")
+    tlo.embedding_lookup(table, ids, grad_layout="rows").sum().backward()
+    tlo.optim.SGD([table], lr=1).step()
+    assert table.tolist() == [[0, 1, 2], [5, 6, 7], [7, 8, 9]]
