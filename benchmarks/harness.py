@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 OURS = "ours"
 LIMIT = "limit"
 
@@ -40,11 +42,18 @@ class Result:
     peak_bytes: dict[str, int] = field(default_factory=dict)
 
 
+def _finish() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def _time(call: Call, repeats: int, numbers: Iterator[int]) -> float:
     batch = list(itertools.islice(numbers, repeats))
+    _finish()
     start = time.perf_counter()
     for number in batch:
         call(number)
+    _finish()
     return (time.perf_counter() - start) / repeats
 
 
@@ -55,8 +64,14 @@ def _status_bytes(name: str) -> int:
 
 
 def peak_bytes(call: Callable[[], Any]) -> int:
-    """How far one call raises the process's resident memory. It needs Linux and glibc."""
+    """How far one call raises GPU memory, or else resident memory, which needs Linux and glibc."""
     gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        call()
+        if peak := torch.cuda.max_memory_allocated() - held:
+            return peak
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status_bytes("VmRSS")

@@ -32,13 +32,17 @@ def one_gpu(monkeypatch):
 
 
 def test_importing_the_package_does_not_import_the_kernels():
-    code = "import sys, torch_lookup_ops; assert 'torch_lookup_ops.backends.triton' not in sys.modules"
+    code = (
+        "import sys, torch_lookup_ops; assert 'torch_lookup_ops.backends.triton' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_gpu_tensors_get_the_kernels(monkeypatch):
     install_triton(monkeypatch, "3.10.0+git1234")
-    monkeypatch.setitem(sys.modules, "torch_lookup_ops.backends.triton", kernels := SimpleNamespace())
+    monkeypatch.setitem(
+        sys.modules, "torch_lookup_ops.backends.triton", kernels := SimpleNamespace()
+    )
     assert backends.backend_on(torch.device("cuda", 1)) is kernels
     assert backends.backend_on(torch.device("mps")) is backends.portable
 

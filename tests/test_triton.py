@@ -133,7 +133,7 @@ def test_a_training_step_never_reads_from_the_device(policy):
                 tlo.take_along_axis(dense, ids.view(-1, 1), 0, out_of_range=policy),
             ]
             sum(result.sum() for result in results).backward()
-        torch.nn.utils.clip_grad_value_([bags.weight], 1.0)
+        bags.weight.grad.mul_(0.5)
         optimizer.step()
 
     def waits(event):

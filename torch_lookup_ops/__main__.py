@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from . import nn, optim
-from .backends import cpu
+from .backends import cpu, gpu
 
 ROWS, WIDTH, BAGS, LENGTH, STEPS = 200_000, 64, 2048, 16, 40
 
@@ -29,7 +29,7 @@ def _describe() -> None:
         "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
         "instruction set": cpu.INSTRUCTION_SET,
         "threads": torch.get_num_threads(),
-        "GPU path": "plain torch" if torch.cuda.is_available() else "no GPU found",
+        "GPU path": gpu.describe(),
     }
     for name, fact in facts.items():
         print(f"{name:18}{fact}")

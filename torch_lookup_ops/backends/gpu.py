@@ -53,7 +53,7 @@ def load() -> Backend:
 def describe() -> str:
     """One line on what GPU tensors would use."""
     if not torch.cuda.is_available():
-        return "none found"
+        return "no GPU found"
     name = torch.cuda.get_device_name()
     obstacle = _obstacle() if _is_wanted() else "Triton is not installed, or TLO_TRITON is 0"
     if obstacle:

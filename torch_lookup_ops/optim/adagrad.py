@@ -6,7 +6,7 @@ from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
 from ..backends.types import Rule, Update
-from .base import Group, RowOptimizer, State
+from .base import Group, RowOptimizer, State, scalar
 
 _SETTINGS = (
     "lr",
@@ -59,6 +59,9 @@ class Adagrad(RowOptimizer):
         super()._check_group(group)
         self._check_range(group, "lr_decay", "initial_accumulator_value", "eps")
 
+    def _capture_obstacle(self, group: Group) -> str | None:
+        return "with lr_decay" if group["lr_decay"] else None
+
     def _state_shapes(self, group: Group, parameter: Tensor) -> dict[str, torch.Size]:
         return {"sum": parameter.shape[:1] if self._is_rowwise(parameter) else parameter.shape}
 
@@ -66,10 +69,10 @@ class Adagrad(RowOptimizer):
         return self._counted_state(group, parameter, group["initial_accumulator_value"])
 
     def _next_update(self, group: Group, parameter: Tensor) -> Update:
-        step = float(self._state_of(group, parameter)["step"].add_(1))
+        step = scalar(self._state_of(group, parameter)["step"].add_(1))
         return Update(
             Rule.ROWWISE_ADAGRAD if self._is_rowwise(parameter) else Rule.ADAGRAD,
-            float(group["lr"]) / (1 + (step - 1) * group["lr_decay"]),
+            scalar(group["lr"]) / (1 + (step - 1) * group["lr_decay"]),
             float(group["weight_decay"]),
             group["eps"],
             maximize=group["maximize"],

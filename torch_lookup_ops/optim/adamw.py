@@ -6,7 +6,7 @@ from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from ..backends.types import Rule, Update
-from .base import Group, RowOptimizer
+from .base import Group, RowOptimizer, scalar
 
 _FLAGS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused")
 _SETTINGS = ("lr", "eps", "weight_decay", *_FLAGS)
@@ -51,12 +51,15 @@ class AdamW(RowOptimizer):
         self._check_range(group, "eps")
         self._check_range(group, "betas", below=1)
 
+    def _capture_obstacle(self, group: Group) -> str | None:
+        return None if group["capturable"] else "without capturable=True"
+
     def _state_shapes(self, group: Group, parameter: Tensor) -> dict[str, torch.Size]:
         return dict.fromkeys(_STATES if group["amsgrad"] else _STATES[:2], parameter.shape)
 
     def _next_update(self, group: Group, parameter: Tensor) -> Update:
-        step = float(self._counted_state(group, parameter)["step"].add_(1))
-        lr, (beta1, beta2) = float(group["lr"]), map(float, group["betas"])
+        step = scalar(self._counted_state(group, parameter)["step"].add_(1))
+        lr, (beta1, beta2) = scalar(group["lr"]), map(float, group["betas"])
         return Update(
             Rule.ADAMW,
             lr / (1 - beta1**step),

@@ -26,6 +26,17 @@ _SEED_LIMIT = 2**62
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
+def scalar(value: float | Tensor) -> Any:
+    """A setting as a float, unless the host would have to wait for a GPU to read it."""
+    if isinstance(value, Tensor) and value.is_cuda:
+        return value.double().reshape(())
+    return float(value)
+
+
+def _is_in_capture(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _state_dtype(parameter: Tensor) -> torch.dtype:
     return torch.float32 if parameter.dtype in _HALF_DTYPES else parameter.dtype
 
@@ -71,6 +82,10 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _torch_can_step(self, parameter: Tensor) -> bool:
         return parameter.dtype in _FULL_DTYPES
+
+    def _capture_obstacle(self, group: Group) -> str | None:
+        """Why a step depends on a count on the host, which a CUDA graph would not advance."""
+        return None
 
     def _check_group(self, group: Group) -> None:
         self._check_range(group, "lr", "weight_decay")
@@ -134,7 +149,7 @@ class RowOptimizer(torch.optim.Optimizer):
     def _check_range(self, group: Group, *names: str, below: float = math.inf) -> None:
         for name in names:
             values = group[name] if name == "betas" else [group[name]]
-            if not all(0 <= value < below for value in values):
+            if not all(_is_in_capture(value) or 0 <= value < below for value in values):
                 need = "finite and at least 0" if below == math.inf else f"in [0, {below})"
                 raise ValueError(
                     f"{type(self).__name__}: {name} is {group[name]}, but must be {need}."
@@ -159,6 +174,8 @@ class RowOptimizer(torch.optim.Optimizer):
             )
         if group["differentiable"] and not (is_dense and self._torch_can_step(parameter)):
             raise ValueError(f"{name}: differentiable=True needs dense, full-precision gradients.")
+        if _is_in_capture(parameter) and (obstacle := self._capture_obstacle(group)):
+            raise RuntimeError(f"{name}: a step cannot be captured in a CUDA graph {obstacle}.")
         state = self.state.get(parameter, {})
         for key, shape in self._state_shapes(group, parameter).items():
             held = state.get(key)

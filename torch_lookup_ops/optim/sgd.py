@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from ..backends.types import Rule, Update
-from .base import Group, RowOptimizer
+from .base import Group, RowOptimizer, scalar
 
 _SETTINGS = (
     "lr",
@@ -56,7 +56,7 @@ class SGD(RowOptimizer):
         self._filled_state(group, parameter)
         return Update(
             Rule.SGD,
-            float(group["lr"]),
+            scalar(group["lr"]),
             float(group["weight_decay"]),
             beta1=float(group["momentum"]),
             gain=1.0 if is_first else 1.0 - group["dampening"],  # As in torch.

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..types import accumulator_of
 from .launch import blocks, constant, launch, power_of_two

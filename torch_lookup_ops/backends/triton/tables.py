@@ -52,13 +52,14 @@ def codes_of(packed: Tensor, coding: Coding) -> Codes:
     if packed.stride(1) != 1 or packed.stride(0) % 4 or packed.storage_offset() % 4:
         packed = packed.clone(memory_format=torch.contiguous_format)
     pairs = packed[:, coding.code_bytes :].view(torch.float32)
-    settings = coding.bits, coding.bias, coding.group_size if coding.groups > 1 else 0
     return Codes(
         packed,
         pairs,
         pairs.stride(0),
         coding.width,
-        *map(constant, settings),
+        constant(coding.bits),
+        constant(coding.bias),
+        constant(coding.group_size if coding.groups > 1 else 0),
         _ACCUMULATORS[torch.float32],
     )
 
