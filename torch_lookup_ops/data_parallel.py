@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ._compat import after_backward, is_joining, never_compiled, output_tensors, reduces_in_python
 from .gradients.row_grad import RowGrad
 from .gradients.row_store import RowStore
+from .nn.collection import EmbeddingBagCollection
 from .optim.base import RowOptimizer
 from .shards import is_dtensor
 
@@ -167,12 +168,21 @@ def _after_forward(ddp: DistributedDataParallel, _: Any, output: Any) -> None:
             watcher.after_forward(ddp, output)
 
 
-def _on_submodule(parent: nn.Module, name: str, _: Any) -> None:
-    if (
-        isinstance(parent, DistributedDataParallel)
-        and name == "module"
-        and not reduces_in_python(parent)
-    ):
+def _on_submodule(parent: nn.Module, name: str, model: Any) -> None:
+    if not (isinstance(parent, DistributedDataParallel) and name == "module"):
+        return
+    for path, module in model.named_modules(prefix="model"):
+        if (
+            isinstance(module, EmbeddingBagCollection)
+            and module.grad_layout == "coo"
+            and module.weight.requires_grad
+            and f"{path}.weight".removeprefix("model.") not in parent.parameters_to_ignore
+        ):
+            raise ValueError(
+                f"DistributedDataParallel cannot average the COO gradient of {path}. Use "
+                'grad_layout="rows", and tlo.distributed.exchange_rows to send only those rows.'
+            )
+    if not reduces_in_python(parent):
         parent.register_forward_hook(_after_forward)
 
 

@@ -124,13 +124,19 @@ def steps(rng: random.Random) -> Iterator[Case]:
         )
 
 
-def _memory_ratio(work: Workload, name: str, floats_per_row: int) -> float:
-    def build_and_train() -> None:
+def _memory_ratio(work: Workload, name: str, floats_per_row: int) -> tuple[float, float]:
+    """Over a process that has run the same code on a tiny table, and over one that has not."""
+
+    def build_and_train(work: Workload, steps: int) -> None:
         step = _sharded(work, getattr(tlo.optim, name))
-        for number in range(BATCHES):
+        for number in range(steps):
             step(number)
 
-    return peak_bytes(build_and_train) / (work.rows / RANKS * floats_per_row * 4)
+    code = peak_bytes(lambda: build_and_train(work._replace(rows=8, batch=8), 1))
+    # torch keeps a record of the last 2000 collectives, so memory is level after 500 steps.
+    peak = peak_bytes(lambda: build_and_train(work, 500))
+    held = work.rows / RANKS * floats_per_row * 4
+    return peak / held, (peak + code) / held
 
 
 def _loopback_bytes() -> int:
@@ -161,8 +167,8 @@ def resources(rng: random.Random) -> Iterator[Case]:
     floats = {"SGD": work.dim, "RowwiseAdagrad": work.dim + 1, "AdamW": 3 * work.dim}
     for optimizer, per_row in floats.items():
         with Ranks(RANKS) as ranks:
-            ratio = max(ranks.run(_memory_ratio, work, optimizer, per_row))
-        print(f"| {name}, {optimizer} | | | {ratio:.3f}x its shard and state |")
+            warm, cold = max(ranks.run(_memory_ratio, work, optimizer, per_row))
+        print(f"| {name}, {optimizer} | | | {warm:.2f}x shard and state, cold {cold:.2f}x |")
     with Ranks(RANKS) as ranks:
         measured, predicted = zip(*ranks.run(_traffic, work), strict=True)
     on_wire, by_formula = measured[0] // BATCHES, sum(predicted) // BATCHES

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 import time
+import zlib
+from datetime import timedelta
 
 import pytest
 import torch
@@ -15,7 +17,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import torch_lookup_ops as tlo
 from benchmarks.ranks import RankError, Ranks
 from examples import sharded_training
+from torch_lookup_ops import _compat
 from torch_lookup_ops.distributed import ShardedEmbedding, load_checkpoint, save_checkpoint
+from torch_lookup_ops.distributed.exchange import _group_of
 
 
 def build(name, dtype=torch.float32, wrap=DDP):
@@ -104,6 +108,22 @@ def test_a_resumed_run_is_the_uninterrupted_one(world, tmp_path):
         load_checkpoint(tmp_path, *first, step=1)
 
 
+def large_table(folder, saves):
+    torch.manual_seed(saves)
+    table = (ShardedEmbedding if dist.is_initialized() else tlo.nn.Embedding)(3001, 1000)
+    save_checkpoint(folder, 1, table) if saves else load_checkpoint(folder, table)
+    return zlib.crc32(whole(table.weight).numpy())
+
+
+def test_large_tables_are_saved_in_blocks(ranks_of, tmp_path):
+    alone, shared = tmp_path / "alone", tmp_path / "shared"
+    saved = {alone: large_table(alone, True), shared: ranks_of(2).run(large_table, shared, True)[0]}
+    for folder, checksum in saved.items():
+        assert ranks_of(3).run(large_table, folder, False) == [checksum] * 3
+        metadata = dcp.FileSystemReader(folder / "step-1").read_metadata().state_dict_metadata
+        assert max(chunk.sizes.numel() for chunk in metadata["model.weight"].chunks) <= 2**20
+
+
 def lose_a_rank(folder, when):
     """Returns what was saved, and how long this rank took to fail."""
     model, optimizer = build("RowwiseAdagrad")
@@ -136,11 +156,6 @@ def test_a_silent_rank_fails_the_others_at_the_groups_timeout():
 
 
 def wait_for_a_silent_rank():
-    from datetime import timedelta
-
-    from torch_lookup_ops import _compat
-    from torch_lookup_ops.distributed.exchange import _group_of
-
     table = ShardedEmbedding(ROWS, DIM)
     group = _group_of(table.weight)
     assert _compat.timeout_of(group, "cpu") == _compat.timeout_of(dist.group.WORLD, "cpu")

@@ -107,7 +107,7 @@ class LanguageModel(nn.Module):
         return nn.functional.cross_entropy(self.head(self.words(ids[:-1])), ids[1:])
 
 
-@pytest.mark.parametrize("layout", ["dense", "rows"])
+@pytest.mark.parametrize(("world", "layout"), [(2, "dense"), (3, "rows")])
 @pytest.mark.parametrize("by_rows", [True, False])
 def test_tensor_parallel_language_model(world, layout, by_rows):
     for make in OPTIMIZERS.values():

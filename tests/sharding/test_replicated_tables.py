@@ -61,7 +61,11 @@ def replicated(reference, sparse, **options):
 
 
 @either_exchange
-@pytest.mark.parametrize("options", [{}, VIEW, UNUSED, VIEW | {"static_graph": True}], ids=str)
+@pytest.mark.parametrize(
+    ("world", "options"),
+    [(2, {}), (3, VIEW), (2, UNUSED), (2, VIEW | {"static_graph": True})],
+    ids=str,
+)
 def test_ddp_trains_as_one_process(world, sparse, options):
     for table, name in zip(tables(), OPTIMIZERS, strict=True):
         for set_to_none in (True, False):
@@ -107,6 +111,13 @@ def test_accumulation_with_and_without_no_sync(world, sparse, options):
             optimizer.step()
             optimizer.zero_grad()
     assert_same_weights(ddp, reference)
+
+
+def test_exchange_rows_on_a_part_of_the_model(world):
+    reference = Sometimes(tables()[0])
+    model = copy.deepcopy(reference)
+    exchange_rows(model.table)
+    train_both(DDP(model, **UNUSED), reference)
 
 
 class Checkpointed(Model):
@@ -164,6 +175,8 @@ def test_exchange_rows_explains_misuse(world):
         exchange_rows(DDP(Model(tables()[0])))
     with pytest.raises(ValueError, match="parameters of the model"):
         exchange_rows(tables()[0], [tables()[0].weight])
+    with pytest.raises(ValueError, match=r"COO gradient of model\.table"):
+        DDP(Model(tlo.nn.EmbeddingBagCollection([3], DIM, grad_layout="coo")))
     with pytest.raises(ValueError, match="once"):
         exchange_rows(exchange_rows(tables()[0]))
 

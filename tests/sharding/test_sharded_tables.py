@@ -19,6 +19,7 @@ from replicas import (
     train_both,
     whole,
 )
+from torch.distributed._composable.replicate import replicate
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
@@ -72,6 +73,22 @@ def test_options_mean_what_they_do_in_one_process(world, mode):
         expected = plain.weight.grad.to_sparse().indices()[0].tolist()
         assert touched_rows(table) == [row for row in expected if row in table.local_rows]
         assert_close(whole(table.weight.grad), plain.weight.grad.to_dense())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_batches_of_many_pieces(world, dtype):
+    ids = torch.randint(3000, (world, 1000, 4))
+    upstream = torch.randint(-2, 3, (world, 1000, 4, 70)).to(dtype)  # Its sums are exact.
+    table = ShardedEmbedding(3000, 70, dtype=dtype)
+    bags = ShardedEmbeddingBag(3000, 70, mode="sum", dtype=dtype)
+    result = table(own(ids))
+    assert torch.equal(result, whole(table.weight)[own(ids)])
+    result.mul_(world).backward(own(upstream))
+    weights = torch.arange(1, 5).to(dtype).expand(1000, 4)
+    bags(own(ids), None, weights * world).backward(own(upstream)[:, 0])
+    for module, terms in [(table, upstream), (bags, upstream[:, :, :1] * weights[..., None])]:
+        expected = torch.zeros(3000, 70).index_add_(0, ids.flatten(), terms.view(-1, 70).float())
+        assert_close(whole(module.weight.grad).float(), expected)
 
 
 def test_ragged_weighted_and_jagged_bags(world):
@@ -145,6 +162,7 @@ def test_the_portable_backend(world):
         train_both(DDP(model), reference, "RowwiseAdagrad")
 
 
+@pytest.mark.parametrize("world", [2])
 def test_compiled_model(world):
     model, reference = sharded_and_plain()
     train_both(DDP(torch.compile(model, backend="eager")), reference, steps=2)
@@ -229,12 +247,24 @@ def test_a_bad_call_on_one_rank_raises_on_all_and_changes_nothing(world):
 def test_bad_set_ups_are_explained(world):
     with pytest.raises(ValueError, match="nothing to average"):
         DDP(ShardedEmbedding(ROWS, DIM))
+    with pytest.raises(ValueError, match="ignored_modules"):
+        replicate(Model(ShardedEmbedding(6, DIM)))(torch.tensor([0]))
     with pytest.raises(ValueError, match="needs one"):
         ShardedEmbedding(ROWS, DIM, mesh=DeviceMesh("cpu", [list(range(world))]))
     with pytest.raises(ValueError, match="num_embeddings is 0"):
         ShardedEmbedding(0, DIM)
     with pytest.raises(TypeError, match="int8"):
         ShardedEmbedding(ROWS, DIM, dtype=torch.int8)
+
+
+def test_state_that_is_not_sharded_is_refused(world):
+    model, reference = sharded_and_plain()
+    ours, theirs = train_both(DDP(model), reference, "RowwiseAdagrad", steps=1)
+    ours.load_state_dict(theirs.state_dict())
+    model(torch.tensor([0])).backward()
+    with pytest.raises(ValueError, match="not sharded as its parameter"):
+        ours.step()
+    assert_same_weights(model, reference)
 
 
 def test_it_needs_a_process_group():

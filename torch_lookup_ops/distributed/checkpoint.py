@@ -1,11 +1,14 @@
 """Numbered checkpoints of a model and its optimizer, in torch.distributed.checkpoint's format.
 
-They need no memory beyond the shards and their state. torch's get_state_dict learns the shape of
-an optimizer's state by taking a step with dense gradients.
+They need little memory beyond the shards and their state. torch's get_state_dict learns the shape
+of an optimizer's state by taking a step with dense gradients, and its reader holds a whole saved
+shard at a time, which is the whole table if one rank saved it.
 """
 
+import dataclasses
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.metadata import MetadataIndex
+from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.optim import Optimizer
 
@@ -20,6 +25,40 @@ from ..checks import check_int64
 from ..shards import empty_like_shards, is_dtensor
 
 _STATE_PATH = ("optimizer", "state")
+_BLOCK_VALUES = 2**20
+_MOST_BLOCKS = 32  # Per shard: planning takes longer with each.
+
+
+class _BlockPlanner(dcp.DefaultSavePlanner):
+    """Saves each shard as several blocks of rows."""
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        self._blocks: dict[MetadataIndex, tuple[MetadataIndex, slice]] = {}
+        plan = super().create_local_plan()
+        items = [block for item in plan.items for block in self._split(item)]
+        self.plan = dataclasses.replace(plan, items=items)
+        return self.plan
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        if index not in self._blocks:
+            return super().lookup_object(index)
+        shard, rows = self._blocks[index]
+        return super().lookup_object(shard)[rows]
+
+    def _split(self, item: Any) -> Iterator[dcp.WriteItem]:
+        data = item.tensor_data
+        if item.type == WriteItemType.BYTE_IO or data.chunk.sizes.numel() <= _BLOCK_VALUES:
+            yield item
+            return
+        (first, *other_offsets), (rows, *other_sizes) = data.chunk.offsets, data.chunk.sizes
+        step = -(-rows // min(_MOST_BLOCKS, -(-data.chunk.sizes.numel() // _BLOCK_VALUES)))
+        for start in range(0, rows, step):
+            offsets = torch.Size([first + start, *other_offsets])
+            sizes = torch.Size([min(step, rows - start), *other_sizes])
+            index = MetadataIndex(item.index.fqn, offsets)
+            self._blocks[index] = item.index, slice(start, start + step)
+            block = dataclasses.replace(data, chunk=dcp.ChunkStorageMetadata(offsets, sizes))
+            yield dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=block)
 
 
 def _finished(directory: Path) -> dict[int, Path]:
@@ -28,10 +67,10 @@ def _finished(directory: Path) -> dict[int, Path]:
     return {int(path.name[5:]): path for path in folders if path.name[5:].isdecimal()}
 
 
-def _run(function: Any, state: dict[str, Any], folder: Path) -> None:
+def _run(function: Any, state: dict[str, Any], folder: Path, **options: Any) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        function(state, checkpoint_id=folder)
+        function(state, checkpoint_id=folder, **options)
 
 
 def save_checkpoint(
@@ -53,7 +92,7 @@ def save_checkpoint(
     state: dict[str, Any] = {"model": get_model_state_dict(model)}
     if optimizer is not None:
         state["optimizer"] = optimizer.state_dict()
-    _run(dcp.save, state, folder)
+    _run(dcp.save, state, folder, planner=_BlockPlanner())
     return folder
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..data_parallel import REPLICAS
+from ..shards import is_dtensor
 from .replicas import RowExchange
 from .tables import ShardedTable
 
@@ -24,6 +25,18 @@ def _on_submodule(parent: nn.Module, name: str, model: Any) -> None:
     """DDP stores the model just before it broadcasts the parameters and builds its buckets."""
     if not (isinstance(parent, DistributedDataParallel) and name == "module"):
         return
+    # The composable replicate() hands DDP a bare list of parameters, with DTensors made local.
+    localized = {
+        weight
+        for table in ShardedTable.instances
+        for weight in table.parameters()
+        if not is_dtensor(weight)
+    }
+    if localized and not localized.isdisjoint(model.parameters()):
+        raise ValueError(
+            "A sharded table's rows would be averaged with those of other shards. Give "
+            "replicate() the table in ignored_modules, or DistributedDataParallel no device_mesh."
+        )
     tables: set[Any] = set()
     for path, module in model.named_modules():
         if isinstance(module, ShardedTable):

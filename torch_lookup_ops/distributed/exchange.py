@@ -21,6 +21,7 @@ from ..gradients.row_grad import RowGrad
 from ..gradients.row_store import RowStore
 from ..indexing import MISSING
 from ..shards import local_part
+from .buffers import add_up, empty_buffer, look_up
 
 _FAILED = -1
 _TWINS: weakref.WeakKeyDictionary[Any, weakref.ref[Any]] = weakref.WeakKeyDictionary()
@@ -46,7 +47,7 @@ def _group_of(table: DTensor) -> Any:
 
 
 def _all_to_all(sent: Tensor, sent_sizes: list[int], sizes: list[int], group: Any) -> Tensor:
-    received = sent.new_empty((sum(sizes), *sent.shape[1:]))
+    received = empty_buffer(sent, (sum(sizes), *sent.shape[1:]))
     dist.all_to_all_single(received, sent, sizes, sent_sizes, group)
     return received
 
@@ -97,10 +98,9 @@ def _first_row(table: DTensor) -> int:
 
 def _unrounded(grad: Tensor) -> Tensor:
     """Sums travel in at least float32, since their owner has more to add to them."""
-    precise = accumulator_of(grad.dtype)
-    if not isinstance(grad, RowGrad):
-        return grad.to(precise).contiguous()
-    return backend_for(grad).sums_dense(grad.store.row_sums(), grad.shape[0], precise)
+    if isinstance(grad, RowGrad):
+        return add_up(grad.store.row_sums(), len(grad))
+    return grad.to(accumulator_of(grad.dtype)).contiguous()
 
 
 class _Fetch(torch.autograd.Function):
@@ -108,7 +108,7 @@ class _Fetch(torch.autograd.Function):
     def forward(ctx: Any, table: DTensor, requests: Tensor, route: _Route) -> Tensor:
         group, shard = _group_of(table), local_part(table)
         wanted = _all_to_all(requests, route.asked, route.served, group)
-        rows = backend_for(shard).lookup(shard, wanted >> 1, _first_row(table), "error")
+        rows = look_up(shard, wanted >> 1, _first_row(table), "error")
         ctx.table, ctx.wanted, ctx.route = table, wanted, route
         return _all_to_all(rows, route.served, route.asked, group)
 

@@ -1,23 +1,29 @@
 """Embedding modules whose rows are split over the ranks of a device mesh."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard
 
 from .._compat import hide_from_fsdp, never_compiled, same_raggedness
 from ..backends import backend_for
-from ..backends.types import Bags
+from ..backends.matrices import as_matrix
+from ..backends.types import Bags, RowSums
 from ..checks import check_choice, check_floats, check_int64
+from ..gradients.row_grad import RowGrad
+from ..gradients.row_store import RowStore
 from ..indexing import MISSING, PADDING, POLICIES, padding_id, resolve
 from ..nn.embedding import empty_table, offsets_for
 from ..ops.bag import REDUCTIONS, embedding_bag
 from ..ops.lookup import embedding_lookup
 from ..shards import from_local, is_dtensor, local_part
+from .buffers import look_up
 from .exchange import fetch_rows, rows_per_rank
 
 # Rows are drawn in blocks of about this many values, each from a seed of its own.
@@ -33,21 +39,49 @@ def _default_mesh(name: str, device: Any) -> DeviceMesh:
     return init_device_mesh(device_type, (dist.get_world_size(),))
 
 
-def _distinct(requests: Tensor, limit: int) -> tuple[Tensor, Tensor]:
-    """The sorted requests that are not negative, and each entry's place among them, or MISSING."""
+def _grouped(requests: Tensor, limit: int) -> RowSums:
+    """The sorted requests that are not negative, as `rows`, and the entries that make each."""
     entries = requests.reshape(-1, 1)
     no_values = torch.empty((entries.shape[0], 0), dtype=torch.float32, device=entries.device)
     groups = backend_for(entries).group(no_values, None, Bags(entries, out_of_range="zero"), limit)
-    groups = groups.trimmed()
+    return groups.trimmed()
+
+
+def _places(groups: RowSums, shape: torch.Size) -> Tensor:
+    """The number of each entry's group, or MISSING."""
     numbers = torch.repeat_interleave(groups.starts.diff(), output_size=groups.sources.shape[0])
-    places = entries.new_full(entries.shape[:1], MISSING).scatter_(0, groups.sources, numbers)
-    return groups.rows, places.view(requests.shape)
+    places = numbers.new_full((shape.numel(),), MISSING)
+    return places.scatter_(0, groups.sources, numbers).view(shape)
+
+
+class _Spread(torch.autograd.Function):
+    """embedding_lookup in the fetched rows, whose backward reuses the grouping of the requests."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, places: Tensor, groups: RowSums) -> Tensor:
+        ctx.shape, ctx.groups = rows.shape, groups
+        return look_up(rows, places, 0, "zero")
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        # The exchange adds this up at once, so it need not own `grad` as other RowGrads would.
+        store = RowStore(ctx.shape, grad.dtype, grad.device)
+        rows = torch.arange(ctx.shape[0], device=grad.device)
+        values = as_matrix(grad.to_dense(), grad.dim() - 1)
+        store.add_terms([ctx.groups._replace(rows=rows, values=values)])
+        return RowGrad(store), None, None
 
 
 class ShardedTable(nn.Module):
     """What the two modules share: the shard, and fetching the rows that ids name."""
 
+    instances: ClassVar["weakref.WeakSet[ShardedTable]"] = weakref.WeakSet()
     weight: Any
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        ShardedTable.instances.add(self)
 
     def __init__(
         self,
@@ -93,6 +127,7 @@ class ShardedTable(nn.Module):
         if mesh.size() == dist.get_world_size():
             hide_from_fsdp(self)
         self.reset_parameters()
+        ShardedTable.instances.add(self)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -113,6 +148,11 @@ class ShardedTable(nn.Module):
         if padding is not None and padding - self.row_offset in held:
             shard[padding - self.row_offset - held.start] = 0
 
+    def _checked_weight(self) -> Any:
+        if not is_dtensor(self.weight) or self.weight.placements != (Shard(0),):
+            raise TypeError(f"{type(self).__name__}: weight must be a DTensor sharded on rows.")
+        return self.weight
+
     def _padding(self) -> int | None:
         rule = (self.num_embeddings, self.row_offset, self.out_of_range)
         return padding_id(type(self).__name__, self.padding_idx, *rule)
@@ -122,11 +162,14 @@ class ShardedTable(nn.Module):
         rule = (self.num_embeddings, self.out_of_range, self.row_offset)
         return 2 * resolve(ids, *rule, self._padding())
 
-    def _fetch(self, ids: Tensor, operator: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-        """The distinct rows that `ids` name, and ids into them. Padding is one past their end."""
-        table = self.weight
-        if not is_dtensor(table) or table.placements != (Shard(0),):
-            raise TypeError(f"{type(self).__name__}: weight must be a DTensor sharded on rows.")
+    def _fetch(
+        self, ids: Tensor, operator: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor, RowSums]:
+        """The distinct rows that `ids` name, ids into them, and the entries that name each.
+
+        Padding that was not fetched is one past the last row. Nested ids give flat ids.
+        """
+        table = self._checked_weight()
         requests: Tensor | Exception
         try:
             # A table of no columns finds a bad call while the other ranks can still be told.
@@ -138,13 +181,15 @@ class ShardedTable(nn.Module):
                 padding_idx=self.padding_idx,
             )
             wanted = self._requests(ids.values() if ids.is_nested else ids)
-            requests, places = _distinct(wanted, 2 * self.num_embeddings)
+            groups = _grouped(wanted, 2 * self.num_embeddings)
+            requests = groups.rows
         except Exception as error:
             requests = error
         rows = fetch_rows(table, requests)
+        places = _places(groups, wanted.shape)
         if self.padding_idx is not None:
             places.masked_fill_(wanted == 2 * PADDING, rows.shape[0])
-        return rows, same_raggedness(ids, places) if ids.is_nested else places
+        return rows, places, groups
 
     def extra_repr(self) -> str:
         defaults = {"padding_idx": None, "row_offset": 0, "out_of_range": "error"}
@@ -171,8 +216,8 @@ class ShardedEmbedding(ShardedTable):
 
     @never_compiled
     def forward(self, input: Tensor) -> Tensor:
-        rows, places = self._fetch(input, embedding_lookup)
-        return embedding_lookup(rows, places, out_of_range="zero", grad_layout="rows")
+        result = _Spread.apply(*self._fetch(input, embedding_lookup))
+        return same_raggedness(input, result) if input.is_nested else result
 
 
 class ShardedEmbeddingBag(ShardedTable):
@@ -220,7 +265,8 @@ class ShardedEmbeddingBag(ShardedTable):
                 **options,
             )
 
-        rows, places = self._fetch(input, pool)
+        rows, places, _ = self._fetch(input, pool)
+        places = same_raggedness(input, places) if input.is_nested else places
         padding = None if self.padding_idx is None else rows.shape[0]
         return pool(rows, places, out_of_range="zero", padding_idx=padding, grad_layout="rows")
 
