@@ -1,0 +1,132 @@
+"""convert on real models. `make test-models` runs this; it downloads two models of 450 MB in all.
+
+The file's name keeps it out of the ordinary test run. To measure perplexity on your own text, name
+a UTF-8 file in TLO_TEXT.
+"""
+
+import copy
+import os
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from torch.testing import assert_close
+
+import torch_lookup_ops as tlo
+
+GPT2, MINILM = "distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCES = [
+    "The ferry leaves the harbour at six every morning.",
+    "A boat departs from the port early each day.",
+    "She planted tomatoes and beans behind the house.",
+    "Vegetables grow in her back garden.",
+    "The central bank raised interest rates again on Thursday.",
+    "Borrowing money has become more expensive this week.",
+    "My laptop will not start since the last update.",
+    "He scored twice in the second half of the match.",
+]
+LOADERS = {GPT2: transformers.AutoModelForCausalLM, MINILM: transformers.AutoModel}
+
+
+def load(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return LOADERS[name].from_pretrained(name).eval(), tokenizer
+
+
+def megabytes(model):
+    tensors = {tensor.data_ptr(): tensor for tensor in model.state_dict().values()}
+    return sum(tensor.nbytes for tensor in tensors.values()) / 1e6
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_same_outputs_and_gradients(name):
+    original, tokenizer = load(name)
+    model = tlo.convert(copy.deepcopy(original))
+    assert all(outcome.converted for outcome in tlo.conversion_report(model))
+    assert isinstance(model.get_input_embeddings(), tlo.nn.Embedding)
+    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+    results = [each(**batch)[0] for each in (model, original)]
+    assert_close(*results, rtol=0, atol=0)
+    for result in results:
+        result.square().mean().backward()
+    assert_close(*([p.grad for p in each.parameters()] for each in (model, original)))
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_resizing_and_saving(name, tmp_path):
+    model, tokenizer = load(name)
+    tlo.convert(model).resize_token_embeddings(len(tokenizer) + 3, mean_resizing=False)
+    assert isinstance(model.get_input_embeddings(), tlo.nn.Embedding)
+    if name == GPT2:
+        assert model.lm_head.weight is model.get_input_embeddings().weight
+    ids = torch.tensor([[5, len(tokenizer) + 2]])
+    model.save_pretrained(tmp_path)
+    assert_close(LOADERS[name].from_pretrained(tmp_path)(ids)[0], model(ids)[0], rtol=0, atol=0)
+
+
+def generated(model, tokenizer):
+    prompt = tokenizer(SENTENCES[0], return_tensors="pt")
+    return model.generate(**prompt, max_new_tokens=12, do_sample=False).tolist()
+
+
+def test_generate():
+    model, tokenizer = load(GPT2)
+    expected = generated(model, tokenizer)
+    assert generated(tlo.convert(model), tokenizer) == expected
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_saving_a_quantized_model(name, tmp_path):
+    model, tokenizer = load(name)
+    tlo.convert(model, bits=4).save_pretrained(tmp_path)
+    config = transformers.AutoConfig.from_pretrained(tmp_path)
+    twin = tlo.convert(LOADERS[name].from_config(config), bits=4).eval()
+    twin.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    ids = torch.tensor([[5, 700]])
+    assert_close(twin(ids)[0], model(ids)[0], rtol=0, atol=0)
+    if name == GPT2:
+        assert generated(twin, tokenizer) == generated(model, tokenizer)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("bits", [8, 4])
+def test_perplexity(bits):
+    model, tokenizer = load(GPT2)
+    path = os.environ.get("TLO_TEXT")
+    text = Path(path).read_text(encoding="utf-8-sig")[:16_000] if path else " ".join(SENTENCES)
+    ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+
+    def perplexity():
+        windows = [window for window in ids.split(512, 1) if window.numel() > 1]
+        scores = [tlo.log_softmax_take(model(w).logits[0, :-1], w[0, 1:]) for w in windows]
+        return float(torch.cat(scores).mean().neg().exp())
+
+    size, before = megabytes(model), perplexity()
+    tlo.convert(model, bits=bits)
+    after = perplexity()
+    print(f"\n{GPT2}, bits={bits}: {size:.0f} -> {megabytes(model):.0f} MB")
+    print(f"perplexity on {ids.numel()} tokens {before:.2f} -> {after:.2f}")
+    print(tlo.conversion_report(model))
+    assert megabytes(model) < 0.7 * size and after < 1.1 * before
+
+
+@torch.no_grad()
+@pytest.mark.parametrize(("bits", "least"), [(8, 0.9995), (4, 0.98)])
+def test_sentence_similarity(bits, least):
+    model, tokenizer = load(MINILM)
+    batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
+
+    def embed():
+        pooled = (model(**batch)[0] * batch.attention_mask.unsqueeze(2)).sum(1)
+        return torch.nn.functional.normalize(pooled)
+
+    size, before = megabytes(model), embed()
+    tlo.convert(model, bits=bits)
+    after = embed()
+    cosine, change = (before * after).sum(1).min(), (before @ before.T - after @ after.T).abs().max()
+    print(f"\n{MINILM}, bits={bits}: {size:.0f} -> {megabytes(model):.0f} MB")
+    print(f"least cosine to the original {cosine:.5f}, largest change in a similarity {change:.4f}")
+    assert megabytes(model) < 0.65 * size and cosine > least
