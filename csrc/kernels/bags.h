@@ -44,7 +44,9 @@ void parallel_bags(const Segments& segments, int64_t row_bytes, const Body& body
   const auto work_before = [&](int64_t bag) { return segments.start(bag) + 2 * bag; };
   const int64_t work = work_before(segments.count), grain = grain_for(row_bytes + kCacheLine);
   if (work < 2 * grain) return body(int64_t{0}, segments.count);
-  const int64_t tasks = std::min(work / grain, 4 * thread_count());
+  // A short job gives each thread the same part in every call, whose memory is still in its cache.
+  const bool is_short = work < 32 * grain * thread_count();
+  const int64_t tasks = std::min(work / grain, (is_short ? 1 : 4) * thread_count());
   const auto first_bag = [&](int64_t task) {
     int64_t low = 0, high = segments.count;
     for (const int64_t goal = part_start(work, tasks, task); low < high;) {
@@ -53,7 +55,9 @@ void parallel_bags(const Segments& segments, int64_t row_bytes, const Body& body
     }
     return low;
   };
-  parallel_tasks(tasks, [&](int64_t task) { body(first_bag(task), first_bag(task + 1)); });
+  const auto run = [&](int64_t task, int64_t end) { body(first_bag(task), first_bag(end)); };
+  if (is_short) return parallel_for(tasks, 1, run);
+  parallel_tasks(tasks, [&](int64_t task) { run(task, task + 1); });
 }
 
 // Reads rows stored as T. Only single lanes honour the column stride.
@@ -112,8 +116,8 @@ template <class Body>
 decltype(auto) with_code_reader(const Table& table, Body&& body) {
   const auto call = [&]<int kBits>() -> decltype(auto) {
     return table.coding.group_size < table.width
-               ? body(CodeReader<kBits, true>(table.data, table.width, table.coding))
-               : body(CodeReader<kBits, false>(table.data, table.width, table.coding));
+               ? body(CodeReader<kBits, true>(table.data, table.rows.count(), table.width, table.coding))
+               : body(CodeReader<kBits, false>(table.data, table.rows.count(), table.width, table.coding));
   };
   return table.coding.bits == 8 ? call.template operator()<8>() : call.template operator()<4>();
 }

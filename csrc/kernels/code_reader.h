@@ -67,12 +67,13 @@ class CodeReader {
 
   int64_t ahead;
 
-  CodeReader(const void* data, int64_t width, const Coding& coding)
+  CodeReader(const void* data, int64_t rows, int64_t width, const Coding& coding)
       : data_(static_cast<const uint8_t*>(data)),
         pairs_(data_ + coding.code_bytes(width)),
         bias_(coding.bias),
         group_size_(coding.group_size),
         inverse_((uint64_t{1} << 63) / group_size_ + 1),
+        is_cached_(rows * coding.row_bytes(width) <= kCachedBytes),
         prefetch_bytes_(std::min<int64_t>(coding.row_bytes(width), 1024)) {
     ahead = std::clamp<int64_t>(16384 / prefetch_bytes_, 4, kMaxAhead);
   }
@@ -80,11 +81,11 @@ class CodeReader {
   bool is_contiguous() const { return true; }
 
   template <int N>
-  TLO_INLINE Vec<float, N> read(int64_t row_offset, int64_t column) const {
-    if (straddles<N>(column)) [[unlikely]]
-      return read_lanes<N>(row_offset, column);
-    const Pair pair = pair_of(row_offset, column);
-    return mapped<N>(row_offset, column, 0, [&](auto codes) TLO_INLINE_LAMBDA {
+  TLO_INLINE Vec<float, N> read(int64_t row_offset, int64_t column, int step = 0) const {
+    if (straddles<N>(column + step)) [[unlikely]]
+      return read_lanes<N>(row_offset, column + step);
+    const Pair pair = pair_of(row_offset, column + step);
+    return mapped<N>(row_offset, column, step, [&](auto codes) TLO_INLINE_LAMBDA {
       return (codes - bias_ - pair.zero_point) * pair.scale;
     });
   }
@@ -98,20 +99,23 @@ class CodeReader {
     }
     const Pair pair = pair_of(row_offset, column + step);
     return mapped<N>(row_offset, column, step, [&](auto codes) TLO_INLINE_LAMBDA {
-      return (codes - (bias_ + pair.zero_point)) * (weight * pair.scale);
+      // As vectors, these come from memory already broadcast.
+      const auto zero = splat<N>(bias_) + splat<N>(pair.zero_point);
+      return (codes - zero) * (splat<N>(weight) * splat<N>(pair.scale));
     });
   }
 
   TLO_INLINE void prefetch_row(int64_t row_offset) const {
-    prefetch(data_ + row_offset, prefetch_bytes_);
+    if (!is_cached_) prefetch(data_ + row_offset, prefetch_bytes_);
   }
 
   template <int kMost>
   TLO_INLINE void prefetch_columns(int64_t row_offset, int64_t column, int64_t columns) const {
+    if (is_cached_) return;
     const uint8_t* first = data_ + row_offset + column * kBits / 8;
     for (int at = 0; at < kMost * kBits / 8; at += kCacheLine) __builtin_prefetch(first + at);
-    __builtin_prefetch(first + columns * kBits / 8);
     __builtin_prefetch(pairs_ + row_offset + 8 * group_of(column + columns - 1) + 7);
+    __builtin_prefetch(first + columns * kBits / 8);
   }
 
   template <class Body>
@@ -120,6 +124,9 @@ class CodeReader {
   }
 
  private:
+  // A table this small stays in the second-level cache, where prefetching only costs time.
+  static constexpr int64_t kCachedBytes = 512 << 10;
+
   struct Pair {
     float scale, zero_point;
   };
@@ -169,6 +176,7 @@ class CodeReader {
   float bias_;
   int64_t group_size_;
   uint64_t inverse_;
+  bool is_cached_;
   int64_t prefetch_bytes_;
 };
 

@@ -11,7 +11,14 @@ TLO_INLINE void write_row(const Reader& reader, int64_t offset, int64_t width, T
   };
   constexpr int kWide = kLanes<float>;
   if (width < kWide) return for_each_vector<kWide / 2>(width, write);
-  for (int64_t at = 0; at < width - kWide; at += kWide) write.template operator()<kWide>(at);
+  int64_t at = 0;
+  for (; at + 4 * kWide <= width; at += 4 * kWide) {
+    Vec<float> values[4];  // All are read before any is stored, so the scale is read once.
+    for (int k = 0; k < 4; ++k) values[k] = reader.template read<kWide>(offset, at, k * kWide);
+    for (int k = 0; k < 4; ++k) store<kWide>(row + at + k * kWide, values[k]);
+  }
+  if (at == width) return;
+  for (; at < width - kWide; at += kWide) write.template operator()<kWide>(at);
   write.template operator()<kWide>(width - kWide);  // It may overlap the vector before it.
 }
 
@@ -35,7 +42,7 @@ bool dequantize_rows(const Table& table, const Indices& ids, void* result) {
   with_code_reader(table, [&](const auto& reader) {
     dispatch(table.type, [&]<class T> {
       if constexpr (!std::is_same_v<T, double>) {
-        const int64_t grain = grain_for(table.width * sizeof(T) + kCacheLine);
+        const int64_t grain = grain_for(table.width * sizeof(T) / 2 + 16);
         parallel_for(count, grain, [&](int64_t begin, int64_t end) {
           if (!write_rows(table, reader, all, begin, end, static_cast<T*>(result)))
             accepted = false;

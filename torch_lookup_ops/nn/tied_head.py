@@ -6,11 +6,12 @@ from torch import Tensor
 from .._compat import is_eager
 from ..backends import backend_for
 from ..backends.types import Bags
+from ..ops.einsum import einsum
 from ..ops.lookup import embedding_lookup
 from ..quantized.table import QuantizedTable
 
 # Up to this many vectors, reading the codes once for each beats dequantizing them for a matmul.
-_FEW_VECTORS = 4
+_FEW_VECTORS = 8
 # Elements dequantized at a time, so that they are still in the cache when the matmul reads them.
 _BLOCK = 1 << 20
 
@@ -53,5 +54,6 @@ def _scores(vectors: Tensor, table: QuantizedTable) -> Tensor:
     scores = backend.empty_table((len(vectors), rows), table.dtype, table.device)
     step = max(_BLOCK // max(width, 1), 1)
     for first in range(0, rows, step):
-        torch.mm(vectors, table[first : first + step].t(), out=scores[:, first : first + step])
+        block = slice(first, first + step)
+        scores[:, block] = einsum("vd,rd->vr", vectors, table[block])
     return scores
