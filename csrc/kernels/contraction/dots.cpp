@@ -57,6 +57,28 @@ void dots(const Contraction& problem, int64_t first, int64_t last, const Part& p
   });
 }
 
+// Sums of one operand along one strided axis. Several at a time keep more loads in flight.
+template <class T>
+void traces(const Contraction& problem, int64_t first, int64_t last, const Part& part) {
+  const Sink<T> sink(problem, part);
+  const int64_t stride = problem.summed.inner().strides[0], terms = part.end - part.begin;
+  const Offsets step = problem.kept.inner().strides;
+  const T* const data = static_cast<const T*>(problem.operands[0]) + part.begin * stride;
+  const auto add_up = [&]<int N>(const Offsets& at) TLO_INLINE_LAMBDA {
+    Acc<T> sums[N] = {};
+    const T* from = data + at[0];
+#pragma GCC unroll 1
+    for (int64_t left = terms; left > 0; --left, from += stride) {
+      for (int which = 0; which < N; ++which) sums[which] += load<1>(from + which * step[0])[0];
+    }
+    for (int which = 0; which < N; ++which) sink.put(at[kResult] + which * step[kResult], sums[which]);
+  };
+  problem.kept.for_each_run(first, last, [&](Offsets at, int64_t length) TLO_INLINE_LAMBDA {
+    for (; length >= 4; length -= 4, at = at + step * 4) add_up.template operator()<4>(at);
+    for (; length > 0; --length, at = at + step) add_up.template operator()<1>(at);
+  });
+}
+
 }  // namespace
 
 double cost_of_dots(const Contraction& problem, int along) {
@@ -73,7 +95,10 @@ void contract_by_dots(Contraction& problem, int along) {
   Axis axis = problem.summed.remove(along);
   put_vectors_first(problem, axis);
   problem.summed.append(axis);
-  const auto run = dispatch_product(problem, axis, []<class Product> { return &dots<Product>; });
+  const bool is_trace = problem.operand_count == 1 && problem.summed.rank() == 1 && axis.strides[0] > 1;
+  const auto run = dispatch_product(problem, axis, [&]<class Product> {
+    return is_trace ? &traces<typename Product::Element> : &dots<Product>;
+  });
   const int64_t tasks = problem.kept.count();
   const int64_t most = count_vectors(problem, axis) > 0 ? kLongestPart : kLongestStridedPart;
   const int64_t longest = std::min(kMostRunsInPart * std::min(axis.size, most), most);

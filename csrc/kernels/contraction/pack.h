@@ -47,6 +47,9 @@ void pack_transposed(const T* from, const Places rows, const Places columns, Acc
         square[at] = resize<N>(j + at < columns.count ? height.load(top + columns.offsets[j + at])
                                                       : Lanes<T>{});
       }
+      for (int64_t next = j + N; next < std::min(j + 2 * N, columns.count); ++next) {
+        __builtin_prefetch(top + columns.offsets[next]);
+      }
       transpose(square);
 #pragma GCC unroll 16
       for (int at = 0; at < N; ++at) {

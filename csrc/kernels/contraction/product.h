@@ -56,14 +56,11 @@ class Product {
         return load<1>(data_[operand] + at * strides[operand])[0];
       };
       Acc<T> sum = 0;
-      if (product_.count_ == 1) {
-        const T* from = data_[0];
-#pragma GCC unroll 4
-        for (; length > 0; --length, from += strides[0]) sum += load<1>(from)[0];
-        return sum;
-      }
       for (int64_t at = 0; at < length; ++at) {
-        sum += element(0, at) * element(1, at) * (product_.count_ > 2 ? element(2, at) : 1);
+        Acc<T> product = element(0, at);
+        if (product_.count_ > 1) product *= element(1, at);
+        if (product_.count_ > 2) product *= element(2, at);
+        sum += product;
       }
       return sum;
     }

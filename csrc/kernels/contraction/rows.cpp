@@ -25,14 +25,18 @@ void store_products(const Strip& strip, const Part&) {
   constexpr int kWide = kLanesFor<T>;
   const Product product(strip.problem, strip.along);
   const Offsets skipped = strip.along.strides * strip.column;
-  const int64_t last = (strip.width - 1) & -kWide;
-  const FirstLanes<T> rest(strip.width - last);
+  const int64_t width = strip.width, last = (width - 1) & -kWide;
+  const FirstLanes<T> rest(width - last);
   T* const result = static_cast<T*>(strip.problem.result) + skipped[kResult];
   strip.rows.for_each(strip.first_row, strip.end_row, [&](const Offsets& row) TLO_INLINE_LAMBDA {
     const auto line = product.line(row + skipped);
     T* const to = result + row[kResult];
     for (int64_t at = 0; at < last; at += kWide) store<kWide>(to + at, line.whole(at));
-    rest.store(to + last, line.first(last, rest));
+    if (last > 0) {  // Writing some lanes twice is quicker than masking them.
+      store<kWide>(to + width - kWide, line.whole(width - kWide));
+    } else {
+      rest.store(to, line.first(0, rest));
+    }
   });
 }
 
