@@ -35,8 +35,9 @@ TLO_INLINE void with_reader_of(const Table& table, Body&& body) {
 // stored for this goes to row i of `scratch`.
 template <class Reader, class Value>
 void multiply(const Reader reader, const int64_t* offsets, int64_t count, int64_t width,
-              bool is_first, bool must_store, const Value** products, Value* scratch) {
-  for (int64_t i = 0; i < count; ++i, scratch += width) {
+              bool is_first, bool must_store, const Value** products, Value* scratch,
+              int64_t scratch_stride) {
+  for (int64_t i = 0; i < count; ++i, scratch += scratch_stride) {
     const int64_t offset = offsets[i];
     const Value* before = products[i];
     reader.prefetch_row(std::max<int64_t>(offsets[i + reader.ahead], 0));
@@ -92,11 +93,11 @@ class Products {
   }
 
   // The products at `count` positions, from the `first` that was located on.
-  const Value* const* compute(int64_t first, int64_t count, bool must_store, Value* scratch) {
+  const Value* const* compute(int64_t first, int64_t count, bool must_store, Value* scratch, int64_t scratch_stride) {
     for (size_t f = 0; f < factors_.size(); ++f) {
       with_reader_of<Value>(factors_[f].table, [&](const auto& reader) {
         multiply(reader, located_[f].offsets + first, count, width_, f == 0,
-                 must_store && factors_.size() == 1, products_, scratch);
+                 must_store && factors_.size() == 1, products_, scratch, scratch_stride);
       });
     }
     return products_;
@@ -121,7 +122,7 @@ bool store_products(std::span<const Factor> factors, Value* result) {
       if (!products.locate(begin, count)) accepted = false;
       for (int64_t at = 0; at < count; at += products.chunk()) {
         products.compute(at, std::min(products.chunk(), count - at), true,
-                         result + (begin + at) * width);
+                         result + (begin + at) * width, width);
       }
     }
   });
@@ -136,7 +137,8 @@ bool store_dots(std::span<const Factor> factors, const Factor& last, int64_t len
   std::atomic<bool> accepted = true;
   parallel_for(last.ids.layout.count(), grain, [&](int64_t begin, int64_t end) {
     Products<Value> products(factors);
-    const Buffer<Value> scratch(products.chunk() * width);
+    const int64_t stride = divide_up(width, kLanes<Value>) * kLanes<Value>;
+    const Buffer<Value> scratch(products.chunk() * stride);
     Located located;
     for (; begin < end; begin += kBlock) {
       const int64_t stop = std::min(begin + kBlock, end);
@@ -145,7 +147,7 @@ bool store_dots(std::span<const Factor> factors, const Factor& last, int64_t len
       if (!located.fill(last, begin, stop - begin)) accepted = false;
       for (int64_t bag = first_bag; bag < end_bag; bag += products.chunk()) {
         const int64_t bags = std::min(products.chunk(), end_bag - bag);
-        const auto* vectors = products.compute(bag - first_bag, bags, false, scratch.get());
+        const auto* vectors = products.compute(bag - first_bag, bags, false, scratch.get(), stride);
         const int64_t from = std::max(begin, bag * length);
         const int64_t count = std::min(stop, (bag + bags) * length) - from;
         with_reader_of<Value>(last.table, [&](const auto& reader) {

@@ -1,12 +1,14 @@
 """Cuts an einsum with looked-up operands into steps that read rows straight from their tables."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._compat import is_known, size_hint
-from .parse import Labelled, distinct, spell
+from .parse import Labelled, distinct
 from .plan import Plan, make_plan, volume
 
 # In a term, an axis of size 1. It is no label, so how an equation broadcasts never hinders fusion.
@@ -30,32 +32,33 @@ class Kind(str, enum.Enum):
     PLAIN = "plain"  # Any einsum of tensors.
 
 
-class Term(NamedTuple):
+@dataclass(frozen=True)
+class Term:
     """The labels of an operand's axes. The first `id_axes` are those of its ids, if it has any."""
 
     source: int
     axes: str
     id_axes: int | None = None
 
-    @property
+    @functools.cached_property
     def labels(self) -> str:
         return self.axes.replace(UNIT, "")
 
-    @property
+    @functools.cached_property
     def entry(self) -> str:
         return self.axes[: self.id_axes].replace(UNIT, "")
 
-    @property
+    @functools.cached_property
     def row(self) -> str:
         return self.labels[len(self.entry) :]
 
 
 class FusedStep(NamedTuple):
-    """`sources` number the operands from 0, and then the results of the steps."""
+    """The terms' sources number the operands from 0, and then the results of the steps."""
 
     kind: Kind
-    sources: tuple[int, ...]
-    equation: str
+    terms: tuple[Term, ...]
+    output: str
     plan: Plan | None = None
 
 
@@ -65,12 +68,15 @@ class Fusion(NamedTuple):
     squeezed: tuple[tuple[int, ...], ...]
     steps: tuple[FusedStep, ...]
     restored: tuple[int, ...]
+    sizes: dict[str, int]
 
 
+@functools.lru_cache(maxsize=4096)
 def among(labels: str, others: str) -> str:
     return "".join([label for label in distinct(labels) if label in others])
 
 
+@functools.lru_cache(maxsize=4096)
 def without(labels: str, others: str) -> str:
     return "".join([label for label in distinct(labels) if label not in others])
 
@@ -94,7 +100,7 @@ def make_fusion(
     restored = tuple(at for at, label in enumerate(labelled.output) if label not in present)
     planner = _Planner(labelled.sizes, len(terms))
     planner.reduce(terms, output)
-    return Fusion(tuple(squeezed), tuple(planner.steps), restored)
+    return Fusion(tuple(squeezed), tuple(planner.steps), restored, labelled.sizes)
 
 
 class _Planner:
@@ -130,8 +136,7 @@ class _Planner:
         if kind is Kind.PLAIN:
             shapes = [[self.sizes[label] for label in labels] for labels in inputs]
             plan = make_plan(Labelled(inputs, output, self.sizes), shapes)
-        sources = tuple(term.source for term in terms)
-        self.steps.append(FusedStep(kind, sources, spell(inputs, output), plan))
+        self.steps.append(FusedStep(kind, tuple(terms), output, plan))
         return Term(self.operands + len(self.steps) - 1, output)
 
     def _as_tensor(self, term: Term) -> Term:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_being_compiled
+from .._compat import is_being_compiled, is_eager
 from ..backends.matrices import from_summable
 from ..backends.types import Bags, accumulator_of
 from ..checks import check_floats, check_shape
@@ -30,7 +30,7 @@ from .bag_products import table_gradient
 from .bag_rules import frequencies_of
 from .contract import contract
 from .fused_steps import (
-    COMPUTE,
+    compute_step,
     Labels,
     Operand,
     bag_labels,
@@ -68,25 +68,40 @@ def _cached_fusion(equation: Equation, shapes: Any, id_ranks: Any) -> Fusion:
     return make_fusion(label_axes(equation, shapes), shapes, id_ranks)
 
 
-def run_fusion(fusion: Fusion, operands: Sequence[Operand], dtype: torch.dtype) -> Tensor:
-    """Looked-up tables are floats that are summed in the same dtype as `dtype`."""
+def are_eager(operands: Sequence[Operand]) -> bool:
+    return all([is_eager(x.table, x.table if x.ids is None else x.ids) for x in operands])
+
+
+def run_fusion(fusion: Fusion, operands: Sequence[Operand], dtype: torch.dtype, eager: bool) -> Tensor:
+    """Looked-up tables are floats that are summed in the same dtype as `dtype`.
+
+    Operands that are known to be `eager` skip the operator unless they need a gradient, and a bad
+    id among them then raises a bare IndexError.
+    """
+    direct = eager and not (torch.is_grad_enabled() and any([x.table.requires_grad for x in operands]))
     values = {
         at: Operand(operand.table.squeeze(axes)) if axes else operand
         for at, (operand, axes) in enumerate(zip(operands, fusion.squeezed, strict=True))
     }
     # Once a step is fused, half types stay in float32, so that the result is rounded only once.
     precise = None
-    for at, (kind, sources, equation, plan) in enumerate(fusion.steps, len(operands)):
-        inputs = [values.pop(source) for source in sources]
+    for at, (kind, terms, output, plan) in enumerate(fusion.steps, len(operands)):
+        inputs = [values.pop(term.source) for term in terms]
         if plan is not None:
             working = precise or working_dtype(dtype, inputs[0].table.device.type, plan)
             tensors = [operand.table.to(working) for operand in inputs]
             result = run_plan(plan, tensors, lambda step, *x: contract.of(step.equation, *x))
         elif kind is Kind.LOOKUP:
-            result = without_units(inputs[0].values(), equation.partition("->")[0])
+            result = without_units(inputs[0].values(), terms[0].axes)
         else:
             precise = accumulator_of(dtype)
-            result = contract_rows.of(kind, equation, precise if values else dtype, inputs)
+            stored = precise if values else dtype
+            if direct:
+                labels = Labels(terms, output, fusion.sizes)
+                result = compute_step(kind.value, labels, inputs, stored)
+            else:
+                equation = spell([term.axes for term in terms], output)
+                result = contract_rows.of(kind, equation, stored, inputs)
         values[at] = Operand(result)
     result = values.popitem()[1].table
     for axis in fusion.restored:
@@ -98,7 +113,7 @@ def _einsum(factors: Sequence[Labelled], output: str, dtype: torch.dtype) -> Ten
     """It may return a factor itself."""
     inputs, operands = zip(*factors, strict=True)
     equation = Equation(spell(inputs, output), inputs, output)
-    return run_fusion(fusion_for(equation, operands), operands, dtype)
+    return run_fusion(fusion_for(equation, operands), operands, dtype, are_eager(operands))
 
 
 def _operands(args: Sequence[Any]) -> list[Operand]:
@@ -194,8 +209,7 @@ class ContractRows(Operator):
 
     def compute(self, *args: Any) -> Tensor:
         operands, (kind, equation, dtype) = _operands(args), args[-3:]
-        labels = labels_of(equation, operands)
-        return from_summable(COMPUTE[kind](labels, operands), labels.shape(labels.output), dtype)
+        return compute_step(kind, labels_of(equation, operands), operands, dtype)
 
     def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
         for table, ids, row_offset, policy, *_ in _operands(args):

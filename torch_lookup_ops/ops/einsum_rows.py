@@ -11,12 +11,14 @@ from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES, check_dense
 from ..contraction.dtypes import autocast_dtype, promoted
 from ..contraction.parse import parse
-from ..gradients.layouts import layout_for_graph
-from .contract_rows import fusion_for, run_fusion
+from ..gradients.layouts import GRAD_LAYOUTS, layout_for_graph
+from ..indexing import padding_id
+from ..backends import BY_DEVICE, cpu
+from .contract_rows import are_eager, fusion_for, run_fusion
 from .einsum_tensors import einsum_of_tensors, plan_for
 from .fused_steps import Operand
 from .lookup import lookup
-from .operator import define_composite
+from .operator import REFUSALS, define_composite
 from .quantized import rows_tensor
 from .rows import Rows
 
@@ -26,6 +28,8 @@ def einsum_of_rows(equation: str, given: Sequence[Tensor | Rows]) -> Tensor:
         Operand(each.table, each.ids, **each.options) if isinstance(each, Rows) else Operand(each)
         for each in given
     ]
+    if (result := _shortcut(equation, operands)) is not None:
+        return result
     if any(isinstance(value, torch.fx.Proxy) for operand in operands for value in operand[:2]):
         return einsum_of_tensors(
             equation, [x.lookup() if isinstance(x, Rows) else x for x in given]
@@ -52,6 +56,24 @@ def einsum_of_rows(equation: str, given: Sequence[Tensor | Rows]) -> Tensor:
     )
 
 
+def _shortcut(equation: str, operands: Sequence[Operand]) -> Tensor | None:
+    """Runs an ordinary call on the CPU. Most checks can wait until a kernel refuses it."""
+    if not are_eager(operands) or is_autocast_on() or BY_DEVICE["cpu"] is not cpu:
+        return None
+    dtype = operands[0].table.dtype
+    try:
+        for table, _, row_offset, policy, padding_idx, layout, _ in operands:
+            if not table.is_cpu or table.dtype != dtype or layout not in GRAD_LAYOUTS:
+                return None
+            if padding_idx is not None:
+                padding_id("einsum", padding_idx, table.shape[0], row_offset, policy)
+        if dtype not in FLOAT_DTYPES:
+            return None
+        return run_fusion(fusion_for(parse(equation), operands), operands, dtype, True)
+    except REFUSALS:
+        return None
+
+
 def _einsum_of_lists(equation: str, *lists: Sequence[Any]) -> Tensor:
     operands = [
         Operand.from_schema(table, ids, offset, policy, padding if pads else None, *rest)
@@ -75,7 +97,7 @@ def _einsum(text: str, operands: Sequence[Operand]) -> Tensor:
     fusion = fusion_for(equation, operands)
     if not fusion.steps:
         return einsum_of_tensors(text, [operand.table for operand in operands])
-    return run_fusion(fusion, operands, dtype)
+    return run_fusion(fusion, operands, dtype, False)
 
 
 def _fit_for(dtype: torch.dtype, operand: Operand) -> Operand:

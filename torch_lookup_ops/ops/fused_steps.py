@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..backends import backend_for
+from ..backends.matrices import from_summable
 from ..backends.types import Bags, Factor, accumulator_of
 from ..contraction.fusion import UNIT, Kind, Term, among, without
 from ..quantized.table import QuantizedTable
@@ -216,10 +217,13 @@ def _matrix(labels: Labels, operands: Sequence[Operand]) -> Tensor:
     return backend_for(table).matrix_products(table, vectors, bags)
 
 
-# Each returns the result's elements in order, at any shape.
-COMPUTE: dict[str, Callable[[Labels, Sequence[Operand]], Tensor]] = {
+_COMPUTE: dict[str, Callable[[Labels, Sequence[Operand]], Tensor]] = {
     Kind.DOTS.value: _dots,
     Kind.PRODUCT.value: _product,
     Kind.SUM.value: _sum,
     Kind.MATRIX.value: _matrix,
 }
+
+
+def compute_step(kind: str, labels: Labels, operands: Sequence[Operand], dtype: torch.dtype) -> Tensor:
+    return from_summable(_COMPUTE[kind](labels, operands), labels.shape(labels.output), dtype)
