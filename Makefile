@@ -39,5 +39,7 @@ format: $(VENV)/.ready
 bench: build
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
+include tests/portability.mk
+
 clean:
 	rm -rf build dist *.egg-info torch_lookup_ops/*.so $(VENV)/.built

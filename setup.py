@@ -38,6 +38,7 @@ class BuildEachTarget(BuildExtension):
 
 def libraries() -> list[Extension]:
     targets = TARGETS.get(platform.machine(), {"baseline": []})
+    extra = os.environ.get("TLO_BUILD_FLAGS", "").split()
     if only := os.environ.get("TLO_BUILD_ISA"):
         targets = {name: targets[name] for name in only.split(",")}
     return [
@@ -46,7 +47,8 @@ def libraries() -> list[Extension]:
             sources=sorted(map(str, Path("csrc").rglob("*.cpp"))),
             depends=sorted(map(str, Path("csrc").rglob("*.h"))),
             include_dirs=[str(Path("csrc").resolve())],
-            extra_compile_args=[*FLAGS, *flags],
+            extra_compile_args=[*FLAGS, *flags, *extra],
+            extra_link_args=extra,
             py_limited_api=True,
         )
         for name, flags in targets.items()

@@ -38,7 +38,7 @@ void copy_short_rows(const Rows rows, bool some_missing, int64_t bytes, char* __
   static constexpr char kZeros[2 * kBytes] = {};
   constexpr int64_t kAhead = kBytes <= 16 ? kMaxAhead : 32;
   if (kExact) bytes = kBytes;
-  const auto copy = [&]<bool kPrefetch, bool kMayMiss> TLO_INLINE_LAMBDA {
+  const auto copy = [&]<bool kPrefetch, bool kMayMiss>() TLO_INLINE_LAMBDA {
 #pragma GCC unroll 4
     for (int64_t i = 0; i < rows.count; ++i, to += bytes) {
       if constexpr (kPrefetch) {

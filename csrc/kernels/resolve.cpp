@@ -53,14 +53,14 @@ Found apply_rule(const IndexRule rule, int64_t count, int64_t* __restrict rows) 
     for (int64_t at = 0; at < count; ++at) {
       const Wide index = rows[at] + offset;
       const int64_t inside = rows[at] + (size & rows[at] >> 63);
-      int64_t row = (index >= low) & (index <= high) ? inside : outside(index);
-      row = has_padding & (index == padding) ? kPadding : row;
+      int64_t row = ((index >= low) & (index <= high)) ? inside : outside(index);
+      row = (has_padding & (index == padding)) ? kPadding : row;
       missing |= row == kMissing, padded |= row == kPadding;
       rows[at] = row;
     }
   };
   if (size > 0 && rule.policy == Policy::kClamp) {
-    map([&](Wide index) { return (index < low) & !all_beyond ? 0 : size - 1; });
+    map([&](Wide index) { return ((index < low) & !all_beyond) ? 0 : size - 1; });
   } else if (size > 0 && rule.policy == Policy::kWrap) {
     const auto modulo = [size](auto value) {
       const int64_t rest = value % static_cast<decltype(value)>(size);

@@ -56,9 +56,9 @@ TLO_INLINE Vec<T, N> splat(T value) {
 
 template <class T, int N>
 TLO_INLINE Vec<T, N> lane_numbers() {
-  Vec<T, N> numbers{};
-  for (int lane = 0; lane < N; ++lane) numbers[lane] = lane;
-  return numbers;
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Vec<T, N>{I...};
+  }(std::make_integer_sequence<int, N>{});
 }
 
 template <class V>
