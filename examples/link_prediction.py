@@ -13,7 +13,6 @@ import time
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
@@ -21,11 +20,12 @@ import torch_lookup_ops as tlo
 
 SPLITS = ("train", "valid", "test")
 import os
-RANK = int(os.environ.get("R",64))
-NEGATIVES = int(os.environ.get("K",128))
+
+RANK = int(os.environ.get("R", 64))
+NEGATIVES = int(os.environ.get("K", 128))
 BATCH = 1024
-LEARNING_RATE = float(os.environ.get("LR",0.1))
-PENALTY = float(os.environ.get("P",0.02))
+LEARNING_RATE = float(os.environ.get("LR", 0.1))
+PENALTY = float(os.environ.get("P", 0.02))
 
 
 def as_complex(rows: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ class ComplEx(torch.nn.Module):
         super().__init__()
         self.entities, self.relations = entities, relations
         for table in self.parameters():
-            torch.nn.init.normal_(table, std=float(os.environ.get("I",1e-3)))
+            torch.nn.init.normal_(table, std=float(os.environ.get("I", 1e-3)))
 
     def queries(self, heads: Tensor, relations: Tensor) -> Tensor:
         """What the tails' rows are multiplied by, given the rows of heads and relations."""
@@ -154,9 +154,12 @@ def train(trainee: Trainee, splits: dict[str, Tensor], epochs: int) -> None:
                 progress.update()
             if epoch % max(epochs // 5, 1) == 0:
                 mrr = filtered_mrr(trainee[0], splits["valid"], known)
-                tqdm.write(f"epoch {epoch:3}  loss {statistics.mean(losses):.3f}  valid MRR {mrr:.3f}")
+                tqdm.write(
+                    f"epoch {epoch:3}  loss {statistics.mean(losses):.3f}  valid MRR {mrr:.3f}"
+                )
     print(f"trained in {time.perf_counter() - start:.1f} s")
-    if os.environ.get("V"): sys.exit()
+    if os.environ.get("V"):
+        sys.exit()
     print(f"test MRR {filtered_mrr(trainee[0], splits['test'], known):.3f}")
 
 

@@ -116,8 +116,10 @@ template <class Body>
 decltype(auto) with_code_reader(const Table& table, Body&& body) {
   const auto call = [&]<int kBits>() -> decltype(auto) {
     return table.coding.group_size < table.width
-               ? body(CodeReader<kBits, true>(table.data, table.rows.count(), table.width, table.coding))
-               : body(CodeReader<kBits, false>(table.data, table.rows.count(), table.width, table.coding));
+               ? body(CodeReader<kBits, true>(table.data, table.rows.count(), table.width,
+                                              table.coding))
+               : body(CodeReader<kBits, false>(table.data, table.rows.count(), table.width,
+                                               table.coding));
   };
   return table.coding.bits == 8 ? call.template operator()<8>() : call.template operator()<4>();
 }

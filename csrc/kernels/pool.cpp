@@ -90,7 +90,8 @@ class Pooling {
   // Sums go to `direct` if it is given, and otherwise to the sink.
   bool run(Value* direct, SumSink sink) {
     sum_pieces();
-    const int64_t row_bytes = table_.coding.bits ? width_ * table_.coding.bits / 8 : width_ * sizeof(Value);
+    const int64_t row_bytes =
+        table_.coding.bits ? width_ * table_.coding.bits / 8 : width_ * sizeof(Value);
     parallel_bags(bags_.segments, row_bytes,
                   [&](int64_t begin, int64_t end) { sum_range(begin, end, direct, sink); });
     return accepted_;

@@ -93,7 +93,8 @@ class Products {
   }
 
   // The products at `count` positions, from the `first` that was located on.
-  const Value* const* compute(int64_t first, int64_t count, bool must_store, Value* scratch, int64_t scratch_stride) {
+  const Value* const* compute(int64_t first, int64_t count, bool must_store, Value* scratch,
+                              int64_t scratch_stride) {
     for (size_t f = 0; f < factors_.size(); ++f) {
       with_reader_of<Value>(factors_[f].table, [&](const auto& reader) {
         multiply(reader, located_[f].offsets + first, count, width_, f == 0,

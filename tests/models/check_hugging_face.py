@@ -126,7 +126,10 @@ def test_sentence_similarity(bits, least):
     size, before = megabytes(model), embed()
     tlo.convert(model, bits=bits)
     after = embed()
-    cosine, change = (before * after).sum(1).min(), (before @ before.T - after @ after.T).abs().max()
+    cosine, change = (
+        (before * after).sum(1).min(),
+        (before @ before.T - after @ after.T).abs().max(),
+    )
     print(f"\n{MINILM}, bits={bits}: {size:.0f} -> {megabytes(model):.0f} MB")
     print(f"least cosine to the original {cosine:.5f}, largest change in a similarity {change:.4f}")
     assert megabytes(model) < 0.65 * size and cosine > least

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._compat import is_being_compiled, is_eager
-from ..backends.matrices import from_summable
 from ..backends.types import Bags, accumulator_of
 from ..checks import check_floats, check_shape
 from ..contraction.dtypes import working_dtype
@@ -30,10 +29,10 @@ from .bag_products import table_gradient
 from .bag_rules import frequencies_of
 from .contract import contract
 from .fused_steps import (
-    compute_step,
     Labels,
     Operand,
     bag_labels,
+    compute_step,
     labels_of,
     matrix_labels,
     without_units,
@@ -72,13 +71,17 @@ def are_eager(operands: Sequence[Operand]) -> bool:
     return all([is_eager(x.table, x.table if x.ids is None else x.ids) for x in operands])
 
 
-def run_fusion(fusion: Fusion, operands: Sequence[Operand], dtype: torch.dtype, eager: bool) -> Tensor:
+def run_fusion(
+    fusion: Fusion, operands: Sequence[Operand], dtype: torch.dtype, eager: bool
+) -> Tensor:
     """Looked-up tables are floats that are summed in the same dtype as `dtype`.
 
     Operands that are known to be `eager` skip the operator unless they need a gradient, and a bad
     id among them then raises a bare IndexError.
     """
-    direct = eager and not (torch.is_grad_enabled() and any([x.table.requires_grad for x in operands]))
+    direct = eager and not (
+        torch.is_grad_enabled() and any([x.table.requires_grad for x in operands])
+    )
     values = {
         at: Operand(operand.table.squeeze(axes)) if axes else operand
         for at, (operand, axes) in enumerate(zip(operands, fusion.squeezed, strict=True))

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .._compat import is_autocast_on
+from ..backends import BY_DEVICE, cpu
 from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES, check_dense
 from ..contraction.dtypes import autocast_dtype, promoted
 from ..contraction.parse import parse
 from ..gradients.layouts import GRAD_LAYOUTS, layout_for_graph
 from ..indexing import padding_id
-from ..backends import BY_DEVICE, cpu
 from .contract_rows import are_eager, fusion_for, run_fusion
 from .einsum_tensors import einsum_of_tensors, plan_for
 from .fused_steps import Operand

@@ -225,5 +225,7 @@ _COMPUTE: dict[str, Callable[[Labels, Sequence[Operand]], Tensor]] = {
 }
 
 
-def compute_step(kind: str, labels: Labels, operands: Sequence[Operand], dtype: torch.dtype) -> Tensor:
+def compute_step(
+    kind: str, labels: Labels, operands: Sequence[Operand], dtype: torch.dtype
+) -> Tensor:
     return from_summable(_COMPUTE[kind](labels, operands), labels.shape(labels.output), dtype)

@@ -71,7 +71,8 @@ void traces(const Contraction& problem, int64_t first, int64_t last, const Part&
     for (int64_t left = terms; left > 0; --left, from += stride) {
       for (int which = 0; which < N; ++which) sums[which] += load<1>(from + which * step[0])[0];
     }
-    for (int which = 0; which < N; ++which) sink.put(at[kResult] + which * step[kResult], sums[which]);
+    for (int which = 0; which < N; ++which)
+      sink.put(at[kResult] + which * step[kResult], sums[which]);
   };
   problem.kept.for_each_run(first, last, [&](Offsets at, int64_t length) TLO_INLINE_LAMBDA {
     for (; length >= 4; length -= 4, at = at + step * 4) add_up.template operator()<4>(at);
@@ -95,7 +96,8 @@ void contract_by_dots(Contraction& problem, int along) {
   Axis axis = problem.summed.remove(along);
   put_vectors_first(problem, axis);
   problem.summed.append(axis);
-  const bool is_trace = problem.operand_count == 1 && problem.summed.rank() == 1 && axis.strides[0] > 1;
+  const bool is_trace =
+      problem.operand_count == 1 && problem.summed.rank() == 1 && axis.strides[0] > 1;
   const auto run = dispatch_product(problem, axis, [&]<class Product> {
     return is_trace ? &traces<typename Product::Element> : &dots<Product>;
   });

@@ -20,7 +20,9 @@ int64_t round_up(int64_t count, int64_t unit) { return divide_up(count, unit) * 
 // How the matrices are cut into blocks, and which are copied on their way to the registers.
 struct Blocking {
   Blocking(const Contraction& problem, const Matrices& matrices, int64_t parts) {
-    const auto& [batch, rows, columns, depths] = matrices;
+    // Not a structured binding, which clang before 16 cannot capture.
+    const Nest &batch = matrices.batch, &rows = matrices.rows, &columns = matrices.columns,
+               &depths = matrices.depth;
     const int64_t lanes = problem.lanes(), bytes = kVectorBytes / lanes,
                   panel = kTileVectors * lanes;
     const auto evenly = [](int64_t count, int64_t most) {
