@@ -202,6 +202,8 @@ LONG = [
     ("b|d,b|d,b|d->b", {"b": 1301, "d": 1100}),
     ("b|ij,bj->bi", {"b": 1500, "i": 9, "j": 70}),
     ("b|ji,bj->bi", {"b": 41, "i": 67, "j": 300}),
+    ("b|ij,bj->bi", {"b": 9, "i": 3, "j": 8195}),
+    ("b|d,bk|d->bk", {"b": 3, "k": 2, "d": 20001}),
 ]
 
 
@@ -215,6 +217,23 @@ def test_many_blocks_and_threads(equation, sizes, threads):
         result = tlo.einsum(plain(equation), *operands)
         runs.append((result, *torch.autograd.grad(result.sum(), leaves_of(operands))))
     assert_close(*runs, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("equation", ["bd,bd->b", "bid,bd->bi", "bdi,bd->bi"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_long_rows_are_summed_accurately(equation, step):
+    sizes = {"b": 2, "i": 2, "d": 1_000_000}
+    *shape, last = [sizes[label] for label in equation.partition(",")[0]]
+    rows = Rows(torch.ones(*shape, last * step)[..., ::step], torch.tensor([1, 0]))
+    result = tlo.einsum(equation, rows, torch.full((2, sizes["d"]), 0.1))
+    assert_close(result, torch.full_like(result, 100_000), rtol=3e-6, atol=0)
+
+
+@pytest.mark.parametrize("equation", ["bij,bj->bi", "bji,bj->bi"])
+def test_a_matrix_of_several_blocks_each_way(equation):
+    shape = [{"b": 1, "i": 514, "j": 4099}[label] for label in equation[:3]]
+    rows = Rows(small_integers(shape, torch.float), torch.zeros(5, dtype=torch.int64))
+    check(equation, [rows, small_integers((5, 4099), torch.float)])
 
 
 def largest_allocation(call):

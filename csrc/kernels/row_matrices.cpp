@@ -11,6 +11,7 @@ constexpr int kTileRows = kVectorBytes == 64 ? 4 : 2;
 constexpr int kTileColumns = 4;
 // Long sums are cut into pieces of this many terms, which keeps them accurate and in the cache.
 constexpr int64_t kPiece = 128;
+constexpr int64_t kBlockInputs = 256 * kLanes<float>, kBlockOutputs = 512;
 constexpr int64_t kPrefetchBytes = 4096;
 constexpr int64_t kVectorsAhead = 8;
 
@@ -134,7 +135,34 @@ template <class T>
 using Times = void (*)(const Matrices&, const T*, int64_t, const Acc<T>* const*, Acc<T>* const*);
 
 template <int M, class T>
+Times<T> times_for(const Matrices& shape);
+
+// For a matrix with very many inputs: the products of its blocks, added up in double.
+template <int M, class T>
+void times_by_blocks(const Matrices& shape, const T* matrix, int64_t ahead,
+                     const Acc<T>* const* vectors, Acc<T>* const* results) {
+  Matrices block = shape;
+  for (int64_t output = 0; output < shape.outputs; output += kBlockOutputs) {
+    block.outputs = std::min(kBlockOutputs, shape.outputs - output);
+    double totals[M][kBlockOutputs] = {};
+    for (int64_t input = 0; input < shape.inputs; input += kBlockInputs) {
+      block.inputs = std::min(kBlockInputs, shape.inputs - input);
+      const Acc<T>* from[M];
+      Acc<T>* to[M];
+      for (int m = 0; m < M; ++m) from[m] = vectors[m] + input, to[m] = results[m] + output;
+      const T* corner = matrix + output * shape.output_stride + input * shape.input_stride;
+      times_for<M, T>(block)(block, corner, ahead, from, to);
+      for (int m = 0; m < M; ++m) {
+        for (int64_t at = 0; at < block.outputs; ++at) totals[m][at] += to[m][at];
+      }
+    }
+    for (int m = 0; m < M; ++m) std::copy_n(totals[m], block.outputs, results[m] + output);
+  }
+}
+
+template <int M, class T>
 Times<T> times_for(const Matrices& shape) {
+  if (shape.inputs > kBlockInputs) return times_by_blocks<M, T>;
   constexpr int kWide = kLanes<Acc<T>>;
   Times<T> times;
   if (shape.input_stride == 1) {

@@ -5,9 +5,10 @@
 namespace tlo {
 namespace {
 
-constexpr int64_t kShortestPart = 4096, kLongestPart = 16384;
-// No accumulator gets more than a few hundred terms in a row.
-constexpr int64_t kLongestStridedPart = 256, kMostRunsInPart = 256;
+constexpr int64_t kShortestPart = 4096;
+// What one lane of an accumulator may add up, whatever the width of the vectors.
+constexpr int64_t kMostTerms = 256;
+constexpr int kChains = 4;
 
 template <class T, class Line>
   requires Line::kIsStrided
@@ -21,11 +22,11 @@ TLO_INLINE Lanes<T> sum_along(const Line& line, int64_t length) {
   const int64_t last = (length - 1) & -kWide;
   Lanes<T> total = line.first(last, FirstLanes<T>(length - last));
   int64_t at = 0;
-  if (last >= 4 * kWide) {
-    Lanes<T> sums[4] = {total};
-    for (; at + 4 * kWide <= last; at += 4 * kWide) {
+  if (last >= kChains * kWide) {
+    Lanes<T> sums[kChains] = {total};
+    for (; at + kChains * kWide <= last; at += kChains * kWide) {
 #pragma GCC unroll 4
-      for (int which = 0; which < 4; ++which) sums[which] += line.whole(at + which * kWide);
+      for (int which = 0; which < kChains; ++which) sums[which] += line.whole(at + which * kWide);
     }
     total = (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
@@ -102,8 +103,8 @@ void contract_by_dots(Contraction& problem, int along) {
     return is_trace ? &traces<typename Product::Element> : &dots<Product>;
   });
   const int64_t tasks = problem.kept.count();
-  const int64_t most = count_vectors(problem, axis) > 0 ? kLongestPart : kLongestStridedPart;
-  const int64_t longest = std::min(kMostRunsInPart * std::min(axis.size, most), most);
+  const int64_t lanes = count_vectors(problem, axis) > 0 ? kChains * problem.lanes() : 1;
+  const int64_t longest = kMostTerms * std::min(axis.size, lanes);
   run_in_parts(problem, split_sums(problem, problem.summed.count(), tasks, kShortestPart, longest),
                tasks, cycles, [&](int64_t first, int64_t last, const Part& part) {
                  run(problem, first, last, part);
