@@ -87,6 +87,17 @@ def test_masked_and_huge_logits(axis, backend):
         check(logits.movedim(1, axis).contiguous(), torch.tensor(labels), axis, 0.5)
 
 
+def test_forward_derivatives_of_huge_logits():
+    logits = torch.tensor([[3e38, 2, 1], [2**23 + 1, 2**23, 2**23 + 2]])
+    labels, direction = torch.tensor([[0], [0]]), torch.randn(2, 3)
+    gaps = logits.double() - logits.amax(1, keepdim=True)
+    gradient = expected(gaps, labels, torch.ones(2, 1), 1, 0.7)[1]
+    _, slope = torch.func.jvp(
+        lambda x: tlo.log_softmax_take(x, labels, temperature=0.7), (logits,), (direction,)
+    )
+    assert_close(slope, (gradient * direction).sum(1, keepdim=True).float())
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
 def test_undefined_positions_are_nan_unless_ignored(axis, poison, backend):
@@ -136,12 +147,19 @@ def test_bad_label(label, backend):
     "change, error, message",
     [
         ({"temperature": 0}, ValueError, "temperature is 0"),
+        ({"temperature": 1e-45}, ValueError, "temperature is 1e-45"),
+        ({"temperature": 1e300}, ValueError, r"temperature is 1e\+300"),
         ({"temperature": math.nan}, ValueError, "temperature is nan"),
         ({"temperature": torch.ones(())}, TypeError, "temperature must be a number"),
         ({"axis": 2}, ValueError, "axis is 2"),
         ({"ignore_index": None}, TypeError, "ignore_index must be an integer"),
         ({"indices": torch.zeros(2)}, TypeError, "indices must have an integer dtype"),
-        ({"indices": torch.tensor([0, 1, 2])}, ValueError, "must have size 2 or 1"),
+        (
+            {"indices": torch.tensor([0, 1, 2])},
+            ValueError,
+            r"shape \[3\], .* \[2, 7\] without axis -1",
+        ),
+        ({"indices": torch.tensor([[0], [1], [2]])}, ValueError, "must have size 2 or 1"),
         ({"indices": torch.tensor(0)}, ValueError, "same rank or one less"),
         ({"logits": torch.zeros(2, 7, dtype=torch.int64)}, TypeError, "logits must be float32"),
     ],

@@ -1,6 +1,5 @@
 """log_softmax_take: the log-probabilities of labels, and its gradient."""
 
-import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import is_known
 from ..backends import backend_for
 from ..backends.types import Labels, accumulator_of
 from ..checks import (
@@ -43,7 +43,7 @@ def log_softmax_take(
         logits: A float32, float64, float16 or bfloat16 tensor of any strides.
         indices: Labels, of any integer dtype. They may lack `axis`; the result then lacks it too.
         axis: The axis of the classes.
-        temperature: A positive number that divides the logits.
+        temperature: A number from 1e-30 to 1e30 that divides the logits.
         ignore_index: A label that gives 0 and no gradient. Other negative labels are refused.
     """
     check_is_tensor(_NAME, logits=logits, indices=indices)
@@ -60,14 +60,18 @@ def _with_axis(tensor: Tensor, logits: Tensor, axis: int) -> Tensor:
     return tensor if tensor.dim() == logits.dim() else tensor.unsqueeze(axis)
 
 
+def _check_axis(shape: Sequence[int], axis: int) -> None:
+    taken_shape(_NAME, shape, shape, axis, True)
+
+
 def _result_shape(
     logits: Tensor, indices: Tensor, axis: int, temperature: float, ignore_index: int
 ) -> list[int]:
     check_dense(_NAME, "logits", logits)
     check_floats(_NAME, "logits", logits)
     check_indices(_NAME, "indices", indices, logits)
-    if not 0 < temperature < math.inf:
-        raise ValueError(f"{_NAME}: temperature is {temperature}, but must be positive and finite.")
+    if not 1e-30 <= temperature <= 1e30:  # Its reciprocal must be an ordinary float32.
+        raise ValueError(f"{_NAME}: temperature is {temperature}, but must be from 1e-30 to 1e30.")
     rank, shape = logits.dim(), list(indices.shape)
     if rank == 0 or len(shape) not in (rank, rank - 1):
         raise ValueError(
@@ -77,7 +81,14 @@ def _result_shape(
     if len(shape) == rank:
         return taken_shape(_NAME, logits.shape, shape, axis, True)
     shape.insert(axis % rank, 1)
-    shape = taken_shape(_NAME, logits.shape, shape, axis, True)
+    try:
+        shape = taken_shape(_NAME, logits.shape, shape, axis, True)
+    except ValueError:
+        _check_axis(logits.shape, axis)
+        raise ValueError(
+            f"{_NAME}: indices has shape {list(indices.shape)}, but must broadcast against logits "
+            f"of shape {list(logits.shape)} without axis {axis}."
+        ) from None
     del shape[axis]
     return shape
 
@@ -131,6 +142,8 @@ class _Softmax:
         self.classes = resolve(labels, logits.shape[axis], "error", 0, ignore_index)
         unwanted = self._per_position(self.classes != PADDING) == 0
         wide = logits.to(accumulator_of(logits.dtype)).masked_fill(unwanted, 0)
+        if not is_known(logits.shape[axis] == 0):  # Dividing first would round the gaps away.
+            wide = wide - wide.detach().amax(axis, keepdim=True)
         self.probabilities = (wide / temperature).softmax(axis)
 
     def slope(self, direction: Tensor) -> Tensor:
@@ -161,7 +174,7 @@ def _batched(size: int, dims: Sequence[int | None], args: Sequence[Any]) -> list
         batch_first(arg, dim, size) if isinstance(arg, Tensor) else arg
         for arg, dim in zip(args, dims, strict=True)
     ]
-    taken_shape(_NAME, batched[0].shape[1:], batched[0].shape[1:], args[2], True)
+    _check_axis(batched[0].shape[1:], args[2])
     batched[2] += args[2] >= 0
     return batched
 
