@@ -6,7 +6,6 @@ import torch
 from torch.testing import assert_close
 
 import torch_lookup_ops as tlo
-from torch_lookup_ops.contraction.execute import plain_einsum
 
 op = torch.ops.torch_lookup_ops.einsum
 
@@ -43,7 +42,6 @@ def test_every_interface_follows_numpy(equation, shapes, backend):
     assert_close(tlo.einsum(equation, operands), expected)
     assert_close(op(equation, operands), expected)
     assert_close(tlo.nn.Einsum(equation)(*operands), expected)
-    assert_close(plain_einsum(equation, operands), expected)
     checked = tlo.validate(tlo.einsum, equation, *operands)
     assert (checked.is_meta, checked.shape, checked.dtype) == (True, expected.shape, expected.dtype)
 

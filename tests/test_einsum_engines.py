@@ -95,6 +95,14 @@ def test_long_sums_stay_accurate(equation, sizes):
     assert_close(tlo.einsum(equation, *operands).double(), expected, rtol=3e-6, atol=0)
 
 
+@pytest.mark.parametrize("equation", ["i,i->", "ji,i->j", "ij,ik->jk"])
+def test_long_complex_sums_stay_accurate(equation):
+    sizes = dict(i=1_000_000, j=2, k=2)
+    operands = operands_of(equation, sizes, lambda shape: torch.full(shape, 0.1 + 0.3j))
+    result = tlo.einsum(equation, *operands)
+    assert_close(result, torch.full_like(result, (0.1 + 0.3j) ** 2 * sizes["i"]), rtol=3e-4, atol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_types_accumulate_in_float32(dtype, backend):
     ones = torch.ones(20_000, dtype=dtype)
@@ -150,3 +158,10 @@ def test_large_products_on_the_libraries(engine, equation, rules):
     assert_close(
         leaf.grad, torch.autograd.grad(2 * torch.einsum(equation, *operands).sum(), leaf)[0]
     )
+
+
+def test_onednn_can_be_switched_off(rules, monkeypatch):
+    rules(_HAS_WIDE_VECTORS=True, _BLAS_IS_SLOW=True, onednn_linear=None)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    x = small_integers((512, 512))
+    assert torch.equal(tlo.einsum("ij,jk", x.float(), x.float()), (x @ x).float())

@@ -10,6 +10,7 @@ from ..checks import FLOAT_DTYPES, INDEX_DTYPES
 from .parse import refusal
 from .plan import Plan, matrix_sizes
 
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 _SUPPORTED = frozenset([*FLOAT_DTYPES, *INDEX_DTYPES, torch.complex64, torch.complex128])
 
 
@@ -29,7 +30,7 @@ def promoted(equation: str, dtypes: Sequence[torch.dtype]) -> torch.dtype:
 def autocast_dtype(dtype: torch.dtype, device_type: str, plan: Plan) -> torch.dtype:
     """What autocast makes of `dtype`. On the CPU it leaves torch.einsum's plain sums alone."""
     if (
-        dtype in (torch.float32, torch.float16, torch.bfloat16)
+        dtype in (torch.float32, *HALF_DTYPES)
         and torch.amp.is_autocast_available(device_type)
         and torch.is_autocast_enabled(device_type)
         and (device_type != "cpu" or plan.sums_products)
@@ -43,7 +44,7 @@ def working_dtype(dtype: torch.dtype, device_type: str, plan: Plan) -> torch.dty
 
     Large matrix products keep the half type where it is much faster, as they do in torch.
     """
-    if dtype not in (torch.float16, torch.bfloat16) or len(plan.steps) == 1:
+    if dtype not in HALF_DTYPES or len(plan.steps) == 1:
         return dtype
     if dtype == torch.bfloat16 or device_type != "cpu":
         sizes = {label: size_hint(size) for label, size in plan.sizes.items()}

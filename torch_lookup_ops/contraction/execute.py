@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .parse import distinct, label_axes, parse
-from .plan import Plan, Step, make_plan
-
-HALF_DTYPES = (torch.float16, torch.bfloat16)
+from .dtypes import HALF_DTYPES
+from .parse import distinct
+from .plan import Plan, matrix_axes
 
 
 def run_plan(plan: Plan, operands: Sequence[Tensor], run_step: Callable[..., Tensor]) -> Tensor:
@@ -21,16 +20,6 @@ def run_plan(plan: Plan, operands: Sequence[Tensor], run_step: Callable[..., Ten
     for at, step in enumerate(plan.steps, len(operands)):
         values[at] = run_step(step, *map(values.pop, step.sources))
     return values[at]
-
-
-def plain_einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    """A whole einsum of operands of one dtype, from views, products and sums."""
-    shapes = [operand.shape for operand in operands]
-
-    def run_step(step: Step, *tensors: Tensor) -> Tensor:
-        return plain_step(step.inputs, step.output, *tensors)
-
-    return run_plan(make_plan(label_axes(parse(equation), shapes), shapes), operands, run_step)
 
 
 def plain_step(
@@ -107,9 +96,7 @@ def _matrix_product(
         terms, tensors = terms[::-1], tensors[::-1]
     left, right = terms
     sizes = dict(zip(left + right, (*tensors[0].shape, *tensors[1].shape), strict=True))
-    batch = "".join(label for label in kept if label in left and label in right)
-    rows = "".join(label for label in kept if label not in right)
-    columns = "".join(label for label in kept if label not in left)
+    batch, rows, columns = matrix_axes(left, right, kept)
 
     def matrices(at: int, *groups: str) -> Tensor:
         shape = [math.prod([sizes[label] for label in group]) for group in groups]

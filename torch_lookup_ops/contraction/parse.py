@@ -2,9 +2,9 @@
 
 import functools
 import itertools
-import operator
 import string
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from .._compat import is_known, may_hold
@@ -102,9 +102,10 @@ def _from_sublist(sublist: Any) -> str:
         )
     term = ""
     for label in sublist:
-        if label is not Ellipsis and label not in range(len(LETTERS)):
+        is_label = isinstance(label, Integral) and 0 <= int(label) < len(LETTERS)
+        if label is not Ellipsis and not is_label:
             raise ValueError(f"einsum: sublist {sublist} has {label!r}, but labels are 0 to 51.")
-        term += "..." if label is Ellipsis else LETTERS[operator.index(label)]
+        term += "..." if label is Ellipsis else LETTERS[label]
     return term
 
 

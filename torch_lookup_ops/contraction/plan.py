@@ -46,6 +46,15 @@ def volume(labels: Iterable[str], sizes: Mapping[str, int]) -> int:
     return math.prod([sizes[label] for label in set(labels)])
 
 
+def matrix_axes(left: str, right: str, kept: str) -> tuple[str, str, str]:
+    """The `kept` labels of a matrix product, as those of its batch, rows and columns."""
+    return (
+        "".join(label for label in kept if label in left and label in right),
+        "".join(label for label in kept if label not in right),
+        "".join(label for label in kept if label not in left),
+    )
+
+
 class MatrixSizes(NamedTuple):
     batch: int
     rows: int

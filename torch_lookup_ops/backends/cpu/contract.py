@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._compat import onednn_linear
 from ...checks import FLOAT_DTYPES
 from ...contraction.parse import distinct
-from ...contraction.plan import MatrixSizes, matrix_sizes
+from ...contraction.plan import MatrixSizes, matrix_axes, matrix_sizes
 from ..portable import contract as portable
 from ..types import Engine
 from .calls import INSTRUCTION_SET, native
@@ -20,6 +20,7 @@ __all__ = ["contraction"]
 
 _KERNELS = {count: native(f"contract{count}") for count in (1, 2, 3)}
 _FEWEST_TERMS_FOR_LIBRARY = 1 << 22
+_PIECE = 1 << 14
 _HAS_WIDE_VECTORS = INSTRUCTION_SET in ("avx512", "avx2")
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
@@ -34,9 +35,11 @@ _HALF_INSTRUCTIONS = {
 def contraction(
     inputs: Sequence[str], output: str, sizes: Mapping[str, int], dtype: torch.dtype
 ) -> Engine:
+    matrices = matrix_sizes(inputs, output, sizes)
+    if dtype == torch.complex64 and matrices and matrices.depth > 4 * _PIECE:
+        return portable.on_library("torch", _product_in_pieces, inputs, output, dtype)
     if dtype not in FLOAT_DTYPES:
         return portable.contraction(inputs, output, sizes, dtype)
-    matrices = matrix_sizes(inputs, output, sizes)
     if matrices and math.prod(matrices) >= _FEWEST_TERMS_FOR_LIBRARY:
         is_plain = bool(output) and _is_row_major(inputs, output)
         if _torch_is_faster(matrices, is_plain, dtype):
@@ -76,9 +79,7 @@ def _onednn_is_faster(matrices: MatrixSizes, dtype: torch.dtype) -> bool:
 def _is_row_major(inputs: Sequence[str], output: str) -> bool:
     """Whether contiguous operands are matrices as they lie, and the left one is not transposed."""
     left, right = inputs if output[-1] in inputs[1] else inputs[::-1]
-    batch = "".join(label for label in output if label in left and label in right)
-    rows = "".join(label for label in output if label not in right)
-    columns = "".join(label for label in output if label not in left)
+    batch, rows, columns = matrix_axes(left, right, output)
     depth = "".join(label for label in left if label not in output)
     rights = batch + depth + columns, batch + columns + depth
     return (left, output) == (batch + rows + depth, batch + rows + columns) and right in rights
@@ -89,6 +90,16 @@ def _torch_product(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left[0], right[0]) if len(left) == 1 else torch.bmm(left, right)
 
 
+def _product_in_pieces(left: Tensor, right: Tensor) -> Tensor:
+    """BLAS may add the terms one by one, which is off by a percent after millions of them."""
+    total = left.new_zeros((*left.shape[:2], right.shape[2]), dtype=torch.complex128)
+    for pieces in zip(left.split(_PIECE, 2), right.split(_PIECE, 1), strict=True):
+        total += torch.bmm(*pieces)
+    return total.to(left.dtype)
+
+
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    if not torch.backends.mkldnn.enabled:
+        return _torch_product(left, right)
     weight = right[0].mT
     return onednn_linear(left, weight if right.is_contiguous() else weight.contiguous())
