@@ -2,6 +2,7 @@ import copy
 import pickle
 
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -106,7 +107,7 @@ def test_quantizing_keeps_ties(bits):
     model = Model()
     expected, report = copy.deepcopy(model), str(tlo.conversion_report(model, bits=bits))
     tlo.convert(model, bits=bits)
-    assert model.head.weight.packed is model.words.packed is model.twin.packed
+    assert model.head.weight.packed is model.words.packed is model.twin.weight.packed
     assert [o.bits for o in tlo.conversion_report(model)] == [8, 8, bits, bits, None, bits]
     assert "words: quantized to 8 bits (shared with the output head head" in report
     assert str(tlo.conversion_report(model, bits=bits)) == report
@@ -169,3 +170,61 @@ def test_a_failure_changes_nothing(options, message):
     with pytest.raises(ValueError, match=message):
         tlo.convert(model, **options)
     assert (classes(model), list(model.state_dict())) == before
+
+
+class Sealed(nn.Embedding):
+    def __setattr__(self, name, value):
+        if name == "__class__":
+            raise AttributeError("sealed")
+        super().__setattr__(name, value)
+
+
+@pytest.mark.parametrize("options", [{"bits": 8}, {"grad_layout": "coo"}])
+def test_a_failure_halfway_is_undone(options):
+    model = Model()
+    model.sealed = Sealed(10, 8)
+    before, expected = (classes(model), list(model.state_dict())), model(IDS)
+    with pytest.raises(AttributeError, match="sealed"):
+        tlo.convert(model, **options)
+    assert (classes(model), list(model.state_dict())) == before
+    assert model.head.weight is model.words.weight and not model.words.sparse
+    assert_close(model(IDS), expected, rtol=0, atol=0)
+
+
+def test_attributes_of_a_quantized_module_are_kept():
+    model = nn.Sequential(nn.Embedding(10, 4), Named(10, 4))
+    model[0].packed, model[1].gain = "mine", nn.Parameter(torch.ones(4))
+    tlo.convert(model, bits=8).half()
+    assert model[0].packed == "mine" and "own packed" in str(tlo.conversion_report(model, bits=8))
+    assert model[1].gain.dtype == model[1](IDS).dtype == torch.half
+
+
+def test_a_tied_table_is_stored_and_moved_once(tmp_path):
+    def make(group_size):
+        model = Model()
+        del model.alias  # safetensors refuses a module that is listed twice, quantized or not.
+        return tlo.convert(model, bits=8, group_size=group_size)
+
+    source, target = make(4), make(None)
+    assert not [key for key in source.state_dict() if key.startswith(("twin.", "head.w"))]
+    safetensors.torch.save_model(source, tmp_path / "model")
+    safetensors.torch.load_model(target, tmp_path / "model")
+    assert_close(target.twin(IDS), source.words(IDS), rtol=0, atol=0)
+    target.head.weight = target.words.weight
+    target.head.to("meta", torch.half)
+    assert target.head.weight.packed is target.twin.weight.packed is target.words.packed
+    assert (target.words.weight.dtype, target.words.packed.is_meta) == (torch.half, True)
+
+
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_collections(mode):
+    floats = tlo.nn.EmbeddingBagCollection([9, 8], 6, mode=mode, padding_idx=-1)
+    assert tlo.convert(floats, grad_layout="rows").grad_layout == "rows"
+    module = pickle.loads(pickle.dumps(tlo.convert(copy.deepcopy(floats), bits=4)))
+    assert str(tlo.conversion_report(module)) == "(the model): quantized to 4 bits"
+    assert list(module.state_dict()) == ["header", "packed"]
+    floats.weight.data = module.weight.dequantize()
+    for arguments in [(IDS[None],), (IDS.view(-1), torch.tensor([0, 1, 1, 4]))]:
+        assert_close(module(*arguments), floats(*arguments))
+    with pytest.raises(IndexError, match="is 8"):
+        module(torch.tensor([[8, 8]]))

@@ -267,8 +267,24 @@ def test_other_functions_see_the_values():
         lambda w: x @ w.T,
         lambda w: torch.cat([w, x]),
         lambda w: w[1:4],
-        lambda w: w[2, 1:],
+        lambda w: w[-2, 1:],
+        lambda w: w[1::2, None, 3],
+        lambda w: w[torch.tensor([[4], [-1]]), ..., :2],
+        lambda w: w[torch.tensor([4, 1]), torch.tensor([0, 5])],
+        lambda w: w[values[:, 0] > 0],
+        lambda w: w[None, :0],
+        lambda w: w[:0],
+        lambda w: 1 - w * 2 + w / w.norm(),
+        lambda w: w.unsqueeze(0).repeat(w.ndim, w.numel(), 1),
+        lambda w: w.to(x.double())[0],
     ):
         assert_close(use(table), use(values))
     with pytest.raises(TypeError, match="read-only"):
         torch.nn.init.normal_(table)
+
+
+def test_indexing_reads_only_the_rows_it_names():
+    table, values = draw((1, 6))
+    huge = tlo.QuantizedTable(table.packed.expand(2**50, -1), torch.Size([2**50, 6]), table.coding)
+    for index in (0, (slice(1), slice(3)), torch.tensor([0, 0])):
+        assert_close(huge[index], values[index])

@@ -17,9 +17,9 @@ IDS = torch.tensor([[1, 0, 2], [2, 2, 1]])
 FIXTURE = Path(__file__).parent / "data" / "quantized_v1.safetensors"
 
 
-def saved(value):
+def saved(value, **options):
     file = io.BytesIO()
-    torch.save(value, file)
+    torch.save(value, file, **options)
     return io.BytesIO(file.getvalue())
 
 
@@ -29,6 +29,8 @@ def saved(value):
         copy.deepcopy,
         lambda table: pickle.loads(pickle.dumps(table)),
         lambda table: torch.load(saved(table), weights_only=True),
+        lambda table: torch.load(saved(table, _use_new_zipfile_serialization=False)),
+        lambda table: pickle.loads(pickle.dumps(tlo.nn.QuantizedEmbedding(table))).weight,
         lambda table: tlo.QuantizedTable.from_state_dict(
             safetensors.torch.load(safetensors.torch.save(table.state_dict()))
         ),
@@ -49,6 +51,17 @@ def test_version_1_opens():
     grouped = tlo.QuantizedTable.from_state_dict(state, "grouped.")
     assert (grouped.bits, grouped.group_size, grouped.dtype) == (4, 2, torch.half)
     assert grouped.dequantize().tolist() == [[[-8, 7, 0]], [[0.25, -0.25, 12]]]
+
+
+def test_pickles_carry_the_version_and_name_no_internals(monkeypatch):
+    table = tlo.quantize(torch.randn(3, 8))
+    monkeypatch.setattr("torch_lookup_ops.quantized.stored.VERSION", 2)
+    pickles = [pickle.dumps(value) for value in (table, tlo.nn.QuantizedEmbedding(table))]
+    monkeypatch.undo()
+    for data in pickles:
+        assert b"Coding" not in data
+        with pytest.raises(ValueError, match="version 2"):
+            pickle.loads(data)
 
 
 def test_the_documented_bytes():
@@ -115,6 +128,16 @@ def test_from_float(mode):
     assert_close(module(*arguments), floats(*arguments))
     assert_close(module(IDS), floats(IDS))
     assert f"3, 8, bits=4, mode={mode!r}" in repr(module)
+
+
+def test_from_float_refuses_what_computes_something_else():
+    class Scaled(torch.nn.Embedding):
+        def forward(self, ids):
+            return 3 * super().forward(ids)
+
+    for module in (Scaled(3, 8), torch.nn.EmbeddingBag(3, 8)):
+        with pytest.raises(TypeError, match=f"the {type(module).__name__}'s forward"):
+            tlo.nn.QuantizedEmbedding.from_float(module)
 
 
 def test_casts_leave_the_codes_alone():

@@ -209,6 +209,12 @@ def decompose_if(
     torch.library.register_torch_dispatch(op, FunctionalTensorMode, rule, lib=library)
 
 
+def attributes_of(module: torch.nn.Module) -> dict[str, Any]:
+    """A copy of the module's __dict__ that keeps the parameters and buffers it has now."""
+    registries = ("_parameters", "_buffers", "_non_persistent_buffers_set")
+    return vars(module) | {name: vars(module)[name].copy() for name in registries}
+
+
 def coo_entries(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The first index and the values of each entry, without coalescing them."""
     return tensor._indices()[0], tensor._values()

@@ -3,20 +3,21 @@
 A module stays the same object, so its hooks, attributes and every reference to it carry over.
 """
 
-import functools
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
-import torch
 from torch.nn import Module
 
-from .. import nn
+from .._compat import attributes_of
 from ..checks import check_choice
 from ..gradients.layouts import GRAD_LAYOUTS
 from ..nn.tied_head import TiedHead
 from ..quantized.quantize import quantize
 from ..quantized.table import QuantizedTable
-from .plan import Outcome, conversion_report, holders_of_tensors
+from .classes import BASES, QUANTIZED, class_for
+from .plan import Holder, Outcome, conversion_report, holders_of_tensors
 
 _Model = TypeVar("_Model", bound=Module)
 _LOG = logging.getLogger("torch_lookup_ops")
@@ -48,32 +49,31 @@ def convert(
     if group_size is not None and bits is None:
         raise ValueError("convert: group_size is for quantizing, so it needs bits.")
 
-    # All that can fail comes before the first change.
-    changes = [o for o in report if o.converted and isinstance(o.module.weight, torch.Tensor)]
-    classes = [_class_for(type(outcome.module), outcome.bits is not None) for outcome in changes]
-    keys = [id(outcome.module.weight) for outcome in changes]
-    wanted = {key: outcome for key, outcome in zip(keys, changes, strict=True) if outcome.bits}
-    tables = {key: _quantized(outcome, group_size) for key, outcome in wanted.items()}
+    changes = [o for o in report if o.converted and not isinstance(o.module, QUANTIZED)]
+    by_table = {id(outcome.module.weight): outcome for outcome in changes if outcome.bits}
     holders = holders_of_tensors(model)
-
-    for outcome, kind, key in zip(changes, classes, keys, strict=True):
-        module: Any = outcome.module
-        if outcome.bits:
-            del module.weight
-        module.__class__ = kind
-        if outcome.bits:
-            module.weight = tables[key]
-        elif grad_layout is not None:
-            module.grad_layout = grad_layout
-    for key, outcome in wanted.items():
-        head: Any
-        for _, head, _ in holders[key]:
-            if type(head) is torch.nn.Linear:
-                del head.weight
-                head.__class__ = TiedHead
-                TiedHead.tie_to(head, outcome.module)  # type: ignore[arg-type]
+    with _undone_on_failure(model):
+        for key, outcome in by_table.items():
+            _give_table(holders[key], _quantized(outcome, group_size))
+        module: Any
+        for module in (outcome.module for outcome in changes if not outcome.bits):
+            module.__class__ = class_for(type(module), quantized=False)
+            if grad_layout is not None:
+                module.grad_layout = grad_layout
     _LOG.info("convert:\n%s", report)
     return model
+
+
+@contextlib.contextmanager
+def _undone_on_failure(model: Module) -> Iterator[None]:
+    before = [(module, type(module), attributes_of(module)) for module in model.modules()]
+    try:
+        yield
+    except BaseException:
+        for module, kind, held in before:
+            object.__setattr__(module, "__class__", kind)
+            object.__setattr__(module, "__dict__", held)
+        raise
 
 
 def _quantized(outcome: Outcome, group_size: int | None) -> QuantizedTable:
@@ -83,29 +83,15 @@ def _quantized(outcome: Outcome, group_size: int | None) -> QuantizedTable:
         raise ValueError(f"convert: in {outcome.name or 'the model'}, {error}") from None
 
 
-def _class_for(kind: type, quantized: bool) -> type:
-    """Our class, or for a user's subclass one that also has its methods."""
-    is_bag = issubclass(kind, torch.nn.EmbeddingBag)
-    floats: type = nn.EmbeddingBag if is_bag else nn.Embedding
-    codes: type = nn.QuantizedEmbeddingBag if is_bag else nn.QuantizedEmbedding
-    if kind in (floats, torch.nn.Embedding, torch.nn.EmbeddingBag):
-        return codes if quantized else floats
-    if issubclass(kind, floats) and not quantized:
-        return kind
-    return _mixed(
-        vars(kind).get("_converted_from", kind), codes if quantized else floats, quantized
-    )
-
-
-@functools.cache
-def _mixed(kind: type, ours: type, quantized: bool) -> type:
-    def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
-        return _restore, (kind, quantized), module.__getstate__()
-
-    members = {"__reduce_ex__": reduce, "_converted_from": kind}
-    return type(kind.__name__, (ours, kind) if quantized else (kind, ours), members)
-
-
-def _restore(kind: type, quantized: bool) -> Module:
-    """Pickles name this function, since they cannot name a class that was made at run time."""
-    return object.__new__(_class_for(kind, quantized))
+def _give_table(holders: list[Holder], table: QuantizedTable) -> None:
+    """The first embedding module stores the table, and the other holders are tied to it."""
+    owner = next(holder.module for holder in holders if isinstance(holder.module, BASES))
+    module: Any
+    for _, module, _ in holders:
+        kind = class_for(type(module), quantized=True) if isinstance(module, BASES) else TiedHead
+        del module.weight
+        module.__class__ = kind
+        if module is owner:
+            module.weight = table
+        else:
+            module._tie_to(owner)

@@ -7,15 +7,11 @@ import torch
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
-from .. import nn
 from ..nn.quantized import why_not_quantizable
+from ..nn.table_holder import HOLDER_NAMES
 from ..nn.tied_head import TiedHead
+from .classes import BASES, QUANTIZED, family_of
 
-_TORCH = (torch.nn.Embedding, torch.nn.EmbeddingBag)
-_OURS = (nn.Embedding, nn.EmbeddingBag)
-_QUANTIZED = (nn.QuantizedEmbedding, nn.QuantizedEmbeddingBag)
-_PLAIN_FORWARDS = {kind.forward for kind in (*_TORCH, *_OURS)}
-_ADDED_NAMES = sorted(set(dir(nn.EmbeddingBag)) - set(dir(torch.nn.EmbeddingBag)))
 # A head sums the errors of a whole row. With 4 bits there, distilgpt2 stops making sense.
 _HEAD_BITS = 8
 
@@ -39,7 +35,7 @@ class Outcome(NamedTuple):
 
 class Report(list[Outcome]):
     def __str__(self) -> str:
-        return "\n".join(map(str, self)) or "The model has no Embedding or EmbeddingBag."
+        return "\n".join(map(str, self)) or "The model has no embedding module."
 
 
 def conversion_report(model: Module, *, bits: int | None = None) -> Report:
@@ -57,11 +53,11 @@ def conversion_report(model: Module, *, bits: int | None = None) -> Report:
     }
     report = Report()
     for name, module in modules.items():
-        if isinstance(module, _QUANTIZED):
-            key = id(module.packed)
+        if isinstance(module, QUANTIZED):
+            key = id(module.weight.packed)
             tie = _tie_note(heads[key]) if key in heads else ""
             report.append(Outcome(name, module, True, module.weight.bits, tie))
-        elif not isinstance(module, _TORCH):
+        elif not isinstance(module, BASES):
             continue
         elif reason := _why_left_alone(module):
             report.append(Outcome(name, module, False, None, reason))
@@ -92,8 +88,8 @@ def holders_of_tensors(model: Module) -> dict[int, list[Holder]]:
 
 
 def _why_left_alone(module: Module) -> str | None:
-    kind = type(module)
-    if kind.forward not in _PLAIN_FORWARDS:
+    kind, (base, ours, _) = type(module), family_of(type(module))
+    if kind.forward not in (base.forward, ours.forward):
         return f"{kind.__name__} has its own forward"
     if "forward" in vars(module):
         return "its forward was replaced"
@@ -101,11 +97,14 @@ def _why_left_alone(module: Module) -> str | None:
         return "it is parametrized, which torch could not undo after a change of class"
     if type(module.weight) not in (torch.Tensor, torch.nn.Parameter):
         return f"its weight is a {type(module.weight).__name__}"
-    if not isinstance(module, _OURS):
-        for name in _ADDED_NAMES:
-            if hasattr(module, name):
-                return f"it has its own {name}"
-    return None
+    if isinstance(module, ours):
+        return None
+    return _why_taken(module, sorted(set(dir(ours)) - set(dir(base))))
+
+
+def _why_taken(module: Module, names: list[str]) -> str | None:
+    """Our class's attributes must not hide the module's, or be hidden by them."""
+    return next((f"it has its own {name}" for name in names if hasattr(module, name)), None)
 
 
 def _tie_note(head: str) -> str:
@@ -121,10 +120,11 @@ def _bits_for(
         return None, "not quantized: its weight is computed from other tensors"
     for name, holder, attribute in holders[id(module.weight)]:
         is_head = type(holder) is torch.nn.Linear and "forward" not in vars(holder)
-        if attribute == "weight" and is_head:
-            bits, note = _HEAD_BITS, _tie_note(name)
-        elif attribute != "weight" or not isinstance(holder, _TORCH) or _why_left_alone(holder):
+        is_table = isinstance(holder, BASES) and not _why_left_alone(holder)
+        if attribute != "weight" or not (is_head or is_table):
             return None, f"not quantized: {f'{name}.{attribute}'.lstrip('.')} is the same tensor"
-        elif reason := why_not_quantizable(holder):
+        if reason := why_not_quantizable(holder) or _why_taken(holder, HOLDER_NAMES):
             return None, f"not quantized: {reason}"
+        if is_head:
+            bits, note = _HEAD_BITS, _tie_note(name)
     return bits, note

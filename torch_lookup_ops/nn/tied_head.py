@@ -9,6 +9,7 @@ from ..backends.types import Bags
 from ..ops.einsum import einsum
 from ..ops.lookup import embedding_lookup
 from ..quantized.table import QuantizedTable
+from .table_holder import TableHolder
 
 # Up to this many vectors, reading the codes once for each beats dequantizing them for a matmul.
 _FEW_VECTORS = 8
@@ -16,17 +17,8 @@ _FEW_VECTORS = 8
 _BLOCK = 1 << 20
 
 
-class TiedHead(torch.nn.Linear):
-    """Multiplies by the table of a quantized embedding module, and stores no weight of its own."""
-
-    _source: torch.nn.Module
-
-    def tie_to(self, source: torch.nn.Module) -> None:
-        vars(self)["_source"] = source  # Not as a child, or the table would be saved twice.
-
-    @property
-    def weight(self) -> QuantizedTable:  # type: ignore[override]
-        return self._source.weight  # type: ignore[return-value]
+class TiedHead(TableHolder, torch.nn.Linear):  # type: ignore[misc]
+    """Multiplies by a quantized table, which is that of an embedding module."""
 
     def forward(self, input: Tensor) -> Tensor:
         table = self.weight

@@ -25,7 +25,7 @@ from ..quantized.table import QuantizedTable
 from .bag_max import BagMax
 from .bag_products import BagDots, BagSum, mean_share, with_batched_entries
 from .bag_rules import BAGS_SCHEMA, NAME, are_padded_bags, check_bags
-from .operator import Operator
+from .operator import REFUSALS, Operator
 
 # `format` is bits, group_size, signed, and then the shape of a row.
 _FORMAT_SCHEMA = "int[] format, ScalarType dtype"
@@ -85,7 +85,7 @@ def lookup_shortcut(table: QuantizedTable, ids: Tensor, row_offset: int, policy:
         rows = cpu.quantized_lookup_kernel(
             packed, coding_number(coding), ids, row_offset, POLICIES[policy]
         )
-    except Exception:
+    except REFUSALS:
         return None
     if len(table.shape) == 2 and coding.dtype is not torch.float64:
         return rows

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..backends.coding import Coding, pack
 from ..checks import check_dense, check_floats, check_is_tensor
+from ..shards import is_dtensor
 from .stored import coding_for
 from .table import QuantizedTable, empty_packed, refuse_marked, row_chunks
 
@@ -26,6 +27,8 @@ def quantize(table: Tensor, bits: int = 8, group_size: int | None = None) -> Qua
             all. The last group may be shorter.
     """
     check_is_tensor(_NAME, table=table)
+    if is_dtensor(table):
+        raise TypeError(f"{_NAME}: table is a DTensor. Pass its to_local() or its full_tensor().")
     check_dense(_NAME, "table", table)
     check_floats(_NAME, "table", table)
     coding = coding_for(_NAME, table.shape, bits, group_size, False, table.dtype)

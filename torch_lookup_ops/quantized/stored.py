@@ -37,17 +37,22 @@ def coding_for(
     return Coding(width, bits, max(min(group_size or width, width), 1), signed, dtype)
 
 
-def write_header(shape: torch.Size, coding: Coding) -> Tensor:
+def header_fields(shape: torch.Size, coding: Coding) -> list[int]:
     dtype = DTYPES.index(coding.dtype)
-    fields = [VERSION, coding.bits, coding.signed, coding.group_size, dtype, len(shape), *shape]
-    return torch.tensor(fields, dtype=torch.int64, device="cpu")
+    return [VERSION, coding.bits, int(coding.signed), coding.group_size, dtype, len(shape), *shape]
 
 
-def read_header(header: Any, packed: Any) -> tuple[torch.Size, Coding]:
-    """Checks both tensors. It reads none of the rows, which may be mapped from a large file."""
+def write_header(shape: torch.Size, coding: Coding) -> Tensor:
+    return torch.tensor(header_fields(shape, coding), dtype=torch.int64, device="cpu")
+
+
+def read_header(header: Any) -> tuple[torch.Size, Coding]:
     if not isinstance(header, Tensor) or header.dtype != torch.int64 or header.dim() != 1:
         raise ValueError(f"{NAME}: the stored header must be an int64 tensor with one axis.")
-    fields = header.tolist()
+    return read_fields(header.tolist())
+
+
+def read_fields(fields: list[int]) -> tuple[torch.Size, Coding]:
     if fields and fields[0] > VERSION:
         raise ValueError(
             f"{NAME}: the stored table has format version {fields[0]}, but this release reads up "
@@ -59,6 +64,11 @@ def read_header(header: Any, packed: Any) -> tuple[torch.Size, Coding]:
     if version < 1 or signed not in (0, 1) or dtype not in range(len(DTYPES)):
         raise ValueError(f"{NAME}: the stored header {fields} is damaged.")
     coding = coding_for(f"{NAME}'s header", shape, bits, group_size, bool(signed), DTYPES[dtype])
+    return torch.Size(shape), coding
+
+
+def checked_rows(packed: Any, shape: torch.Size, coding: Coding) -> Tensor:
+    """Reads none of the rows, which may be mapped from a large file."""
     if not isinstance(packed, Tensor) or packed.dtype != torch.uint8:
         raise ValueError(f"{NAME}: the stored rows must be a uint8 tensor.")
     if packed.shape != (shape[0], coding.row_bytes):
@@ -66,4 +76,4 @@ def read_header(header: Any, packed: Any) -> tuple[torch.Size, Coding]:
             f"{NAME}: the stored rows have shape {list(packed.shape)}, but the header describes "
             f"{[shape[0], coding.row_bytes]}. The table is truncated or damaged."
         )
-    return torch.Size(shape), coding
+    return packed.contiguous()

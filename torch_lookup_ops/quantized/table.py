@@ -7,12 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_eager, register_container, tree_leaves, tree_map_only
+from .._compat import is_eager, register_container
 from ..backends import backend_for, backend_on
 from ..backends.coding import Coding, codes_of, decode, pack, pairs_by_arithmetic, pairs_of
 from ..checks import check_dense, check_is_tensor
 from ..indexing import first_marked
-from .stored import DTYPES, KEYS, NAME, coding_for, read_header, write_header
+from .stored import (
+    KEYS,
+    NAME,
+    checked_rows,
+    coding_for,
+    header_fields,
+    read_fields,
+    read_header,
+    write_header,
+)
+from .tensor_like import TensorLike
 
 # Elements handled at a time while a table is built. Temporaries of this size stay in the cache.
 _CHUNK = 1 << 17
@@ -36,7 +46,7 @@ def refuse_marked(op: str, name: str, chunk: Tensor, marked: Tensor, first: int,
         raise ValueError(f"{op}: {name}{position} is {value}, but must be {need}.")
 
 
-class QuantizedTable:
+class QuantizedTable(TensorLike):
     """A table whose values are `(code - zero_point) * scale`, computed in float32.
 
     Make one with `quantize`, `from_codes` or `from_state_dict`. It goes wherever a table goes, and
@@ -106,15 +116,16 @@ class QuantizedTable:
         """Opens the stored form without copying or reading its rows."""
         if missing := [prefix + key for key in KEYS if prefix + key not in state]:
             raise ValueError(f"{NAME}: the stored table lacks {' and '.join(map(repr, missing))}.")
-        header, packed = (state[prefix + key] for key in KEYS)
-        shape, coding = read_header(header, packed)
-        return cls(packed.contiguous(), shape, coding)
+        shape, coding = read_header(state[prefix + "header"])
+        return cls(checked_rows(state[prefix + "packed"], shape, coding), shape, coding)
 
-    def __getstate__(self) -> dict[str, Tensor]:
-        return self.state_dict()
+    def __getstate__(self) -> dict[str, Any]:
+        """The header is a list here: while torch.load unpickles, a tensor may have no data."""
+        return {"header": header_fields(self.shape, self.coding), "packed": self.packed}
 
-    def __setstate__(self, state: Mapping[str, Tensor]) -> None:
-        vars(self).update(vars(self.from_state_dict(state)))
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.shape, self.coding = read_fields(state["header"])
+        self.packed = checked_rows(state["packed"], self.shape, self.coding)
 
     def dequantize(self) -> Tensor:
         """The whole table as an ordinary tensor."""
@@ -126,14 +137,19 @@ class QuantizedTable:
             values = decode(packed, pairs_by_arithmetic(packed, coding), coding)
         return values.view(self.shape).to(coding.dtype)
 
-    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "QuantizedTable":
-        """The table on another device, or with another dtype for what is looked up."""
-        if isinstance(device, torch.dtype):
-            device, dtype = None, device
-        coding = self.coding
-        if dtype is not None:
-            coding = coding_for("to", self.shape, self.bits, self.group_size, coding.signed, dtype)
-        return QuantizedTable(self.packed.to(device=device), self.shape, coding)
+    def _rows(self, index: Any) -> Tensor:
+        named, row_shape = self.packed[index], self.shape[1:]
+        packed = named.reshape(-1, self.coding.row_bytes).contiguous()
+        rows = QuantizedTable(packed, torch.Size([packed.shape[0], *row_shape]), self.coding)
+        return rows.dequantize().view(named.shape[:-1] + row_shape)
+
+    def to(self, *args: Any, **kwargs: Any) -> "QuantizedTable":
+        """Takes the arguments of Tensor.to. A dtype is that of what is looked up."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        signed = self.coding.signed
+        coding = coding_for("to", self.shape, self.bits, self.group_size, signed, like.dtype)
+        packed = self.packed.to(like.device, copy=kwargs.get("copy", False))
+        return QuantizedTable(packed, self.shape, coding)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -142,6 +158,10 @@ class QuantizedTable:
     @property
     def device(self) -> torch.device:
         return self.packed.device
+
+    @property
+    def is_meta(self) -> bool:
+        return self.packed.is_meta
 
     @property
     def bits(self) -> int:
@@ -155,60 +175,11 @@ class QuantizedTable:
     def nbytes(self) -> int:
         return self.packed.numel()
 
-    def __len__(self) -> int:
-        return self.shape[0]
-
     def __repr__(self) -> str:
         return (
             f"QuantizedTable(shape={list(self.shape)}, bits={self.bits}, "
             f"group_size={self.group_size}, dtype={self.dtype}, device='{self.device}')"
         )
-
-    # Models read their embedding's `weight` directly, above all as a tied output head.
-
-    requires_grad = False
-
-    @classmethod
-    def __torch_function__(
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        in_place = name.endswith("_") and not name.endswith("__")
-        written = [kwargs.get("out"), *([*args[:1], kwargs.get("tensor")] if in_place else [])]
-        if any(isinstance(value, cls) for value in tree_leaves(written, _is_table)):
-            raise TypeError(f"{NAME}: {name} would change the table, which is read-only.")
-        args, kwargs = tree_map_only(cls, cls.dequantize, (args, kwargs), _is_table)
-        return function(*args, **kwargs)
-
-    def __getitem__(self, index: Any) -> Tensor:
-        if not isinstance(index, slice):
-            return self.dequantize()[index]
-        packed = self.packed[index].contiguous()
-        shape = torch.Size([packed.shape[0], *self.shape[1:]])
-        return QuantizedTable(packed, shape, self.coding).dequantize()
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return iter(self.dequantize())
-
-    def dim(self) -> int:
-        return len(self.shape)
-
-    def size(self, axis: int | None = None) -> Any:
-        return self.shape if axis is None else self.shape[axis]
-
-    def transpose(self, first: int, second: int) -> Tensor:
-        return self.dequantize().transpose(first, second)
-
-    def t(self) -> Tensor:
-        return self.dequantize().t()
-
-    @property
-    def T(self) -> Tensor:
-        return self.t()
-
-
-def _is_table(value: Any) -> bool:
-    return isinstance(value, QuantizedTable)
 
 
 def _per_group(name: str, given: Any, codes: Tensor, coding: Coding) -> Tensor:
@@ -230,16 +201,10 @@ def _per_group(name: str, given: Any, codes: Tensor, coding: Coding) -> Tensor:
     return (value if value.dim() == 2 else value.unsqueeze(1)).expand(rows, coding.groups)
 
 
-def _take_apart(table: QuantizedTable) -> tuple[list[Tensor], list[int]]:
-    coding = table.coding
-    return [table.packed], [*coding[:-1], DTYPES.index(coding.dtype), *table.shape]
-
-
-def _put_together(tensors: Any, fields: Any) -> QuantizedTable:
-    width, bits, group_size, signed, dtype, *shape = fields
-    coding = Coding(width, bits, group_size, signed, DTYPES[dtype])
-    return QuantizedTable(*tensors, torch.Size(shape), coding)  # type: ignore[call-arg]
-
-
-register_container(QuantizedTable, _take_apart, _put_together, "packed")
+register_container(
+    QuantizedTable,
+    lambda table: ([table.packed], header_fields(table.shape, table.coding)),
+    lambda tensors, fields: QuantizedTable(tensors[0], *read_fields(fields)),
+    "packed",
+)
 torch.serialization.add_safe_globals([QuantizedTable])
