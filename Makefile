@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 CPP_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test lint format bench clean
+.PHONY: build demo test lint format bench test-models clean
 
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -39,7 +39,11 @@ format: $(VENV)/.ready
 bench: build
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
-include tests/portability.mk
+test-models: build
+	$(VENV)/bin/pip install --quiet transformers
+	$(VENV)/bin/python -m pytest -s tests/models/check_hugging_face.py
+
+include tests/*.mk
 
 clean:
 	rm -rf build dist *.egg-info torch_lookup_ops/*.so $(VENV)/.built

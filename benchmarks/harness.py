@@ -100,10 +100,8 @@ def measure(case: Case, wanted: Callable[[str], bool], seconds: float) -> Result
     for _ in range(rounds):
         for name, call in calls.items():
             repeats = max(1, min(round(seconds / rounds / estimates[name]), 2000))
-            if estimates[name] < 0.02:
-                _time(
-                    call, max(1, repeats // 4), numbers
-                )  # Lets the last contender's threads rest.
+            if estimates[name] < 0.02:  # Lets the last contender's threads come to rest.
+                _time(call, max(1, repeats // 4), numbers)
             samples[name].append(_time(call, repeats, numbers))
             estimates[name] = samples[name][-1]
 

@@ -5,6 +5,8 @@ import statistics
 from .harness import LIMIT, OURS, Result
 
 BEST = "best peer"
+_MANY_CASES = 50
+_SHORT_CALL = 50e-6
 
 
 def speedups(result: Result) -> dict[str, float]:
@@ -37,8 +39,19 @@ def summary(results: list[Result]) -> str:
     for result in results:
         for name, ratio in speedups(result).items():
             by_peer.setdefault(name, []).append(ratio)
-    return "\n" + "\n".join(
+    lines = [
         f"- {name}: geometric mean {statistics.geometric_mean(ratios):.2f}x, "
         f"worst {min(ratios):.2f}x, {len(ratios)} cases"
         for name, ratios in by_peer.items()
-    )
+    ]
+    return "\n".join(["", *lines, *_worst(results)])
+
+
+def _worst(results: list[Result]) -> list[str]:
+    """Picks the worst out of a list that is too long to read, apart from calls that cost little."""
+    if len(results) < _MANY_CASES:
+        return []
+    long = [result for result in results if result.seconds["torch"] > _SHORT_CALL]
+    long.sort(key=lambda result: speedups(result)["torch"])
+    title = f"the worst of the {len(long)} that take torch over {_duration(_SHORT_CALL)}"
+    return [heading(title), *map(describe, long[:15])]

@@ -13,7 +13,7 @@ from pathlib import Path
 import oracles
 import pytest
 import torch
-from membership import OpRecorder, Sample, gradients, with_grad
+from membership import Membership, OpRecorder, gradients, with_grad
 from native_calls import CALL, intercepted
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -32,21 +32,26 @@ INTEGERS = [*range(-3, 9), 17, 64, 2**60, 2**63 - 1, -(2**63), -(2**60)]
 WORDS = [*oracles.POLICIES, "rows", "coo", "dense", "max", "mean", "", "ij->", "i,i", "ab,bc,c->ca"]
 
 
+def membership_samples():
+    for path in sorted(Path(__file__).parent.glob("test_*.py")):
+        if "@" + Membership.of.__qualname__ in path.read_text():
+            for value in vars(importlib.import_module(path.stem)).values():
+                if isinstance(value, type) and Membership in value.__bases__:
+                    yield from value.pytestmark[0].args[1]
+
+
 def exercise():
     """Calls that between them reach every operator."""
-    for path in sorted(Path(__file__).parent.glob("test_*.py")):
-        if "Membership.of(" in path.read_text() and path.stem != __name__:
-            for value in vars(importlib.import_module(path.stem)).values():
-                for sample in value if isinstance(value, list) else []:
-                    if isinstance(sample, Sample):
-                        tensors = with_grad(sample.make(5))
-                        gradients(sample.call(*tensors), tensors)
+    for sample in membership_samples():
+        tensors = with_grad(sample.make(5))
+        gradients(sample.call(*tensors), tensors)
     ids, offsets, weights = torch.randint(9, (6, 2)), torch.tensor([0, 5, 5]), torch.rand(6, 2)
     ops, table = torch.ops.torch_lookup_ops, torch.randn(9, 20)
     tlo.embedding_lookup(table, ids, out=torch.empty(6, 2, 20))
     tlo.take_along_axis(table, ids[:, :1], 0, out=torch.empty(6, 20))
     tlo.embedding_bag(table, ids.flatten(), offsets, reduce="sum")
     tlo.nn.Embedding(9, 20, max_norm=1)(ids)
+    ops._outer_sums(weights, table[:6], 9, ids[:, :1], None, 0, "error", None)
     for bits, reduce in [(8, "sum"), (4, "max"), (4, "mean")]:
         quantized = tlo.quantize(table, bits, 8 if reduce == "mean" else None)
         tlo.embedding_lookup(quantized, ids)
@@ -211,7 +216,8 @@ def test_arbitrary_text_as_an_equation():
         except ValueError:
             continue
         answered += 1
-        output = equation.partition("->")[2].replace("...", "").replace(" ", "")
+        equation = "".join(equation.split())  # torch ignores only spaces.
+        output = equation.partition("->")[2].replace("...", "")
         if len(set(output)) == len(output):  # torch cannot write a diagonal.
             torch.testing.assert_close(result, torch.einsum(equation, *operands))
     assert answered

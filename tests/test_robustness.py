@@ -128,7 +128,8 @@ def test_memory_stays_flat():
             with pytest.raises(IndexError):
                 tlo.embedding_lookup(table, torch.tensor([500]))
         gc.collect()
+        sys._clear_type_cache()  # It holds on to some thousands of attribute names.
         return resident_bytes(), sys.getallocatedblocks()
 
     (resident, blocks), (later_resident, later_blocks) = run(100), run(steps)
-    assert later_resident - resident < 2**21 and later_blocks - blocks < 500
+    assert later_resident - resident < 2**21 and later_blocks - blocks < 200

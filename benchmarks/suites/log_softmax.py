@@ -1,5 +1,6 @@
 """log_softmax_take at the vocabulary sizes of language models."""
 
+import functools
 import random
 from collections.abc import Callable, Iterator
 
@@ -34,9 +35,8 @@ def case(name: str, logits: Tensor, trains: bool) -> Case:
 
         return with_backward(forward, [logits], torch.randn(labels.shape)) if trains else forward
 
-    work = "with backward" if trains else "forward"
     return Case(
-        f"{name} {' x '.join(map(str, logits.shape))} {short(logits.dtype)}, {work}",
+        f"{name} {' x '.join(map(str, logits.shape))} {short(logits.dtype)}",
         timed(tlo.log_softmax_take),
         {
             "torch": lambda: timed(gathered),
@@ -48,7 +48,7 @@ def case(name: str, logits: Tensor, trains: bool) -> Case:
     )
 
 
-def cases(rng: random.Random) -> Iterator[Case]:
+def cases(trains: bool, rng: random.Random) -> Iterator[Case]:
     for name, positions, classes, dtype in [
         ("tokens", (1024,), 42_000, torch.float32),
         ("tokens", (320,), 112_000, torch.float32),
@@ -57,8 +57,10 @@ def cases(rng: random.Random) -> Iterator[Case]:
         ("decoding", (8,), 100_000, torch.float32),
     ]:
         logits = filled((*[around(rng, n) for n in positions], around(rng, classes)), dtype)
-        for trains in (False, True):
-            yield case(name, logits[:, :-1] if name == "shifted" else logits, trains)
+        yield case(name, logits[:, :-1] if name == "shifted" else logits, trains)
 
 
-SUITES = {"log_softmax": cases}
+SUITES = {
+    "log-softmax": functools.partial(cases, False),
+    "log-softmax-backward": functools.partial(cases, True),
+}

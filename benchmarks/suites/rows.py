@@ -105,6 +105,6 @@ def cases(layout: str | None, rng: random.Random) -> Iterator[Case]:
 
 SUITES = {
     "rows": functools.partial(cases, None),
-    "rows_dense_backward": functools.partial(cases, "dense"),
-    "rows_sparse_backward": functools.partial(cases, "rows"),
+    "rows-dense-backward": functools.partial(cases, "dense"),
+    "rows-sparse-backward": functools.partial(cases, "rows"),
 }
