@@ -104,6 +104,37 @@ def test_other_graphs_give_the_right_gradient(loss):
     assert_close(ours.to_dense(), expected.to_dense())
 
 
+@pytest.mark.parametrize(
+    "derive",
+    [lambda t: -t.double() / 4, lambda t: t.view(4, 2) * t.new_full((), 3.0)],
+    ids=["cast", "scaled"],
+)
+def test_a_cast_or_scaled_table_stays_sparse_as_in_eager_mode(derive):
+    table, ids = torch.randn(4, 2, requires_grad=True), torch.tensor([1, 1, 3])
+    loss = torch.compile(
+        lambda t: rows_loss(derive(t), 2.0, ids), fullgraph=True, backend="aot_eager"
+    )
+    (ours,) = torch.autograd.grad(loss(table), table)
+    assert ours.store.dense is None
+    assert_close(ours.to_dense(), torch.autograd.grad(2 * derive(table)[ids].sum(), table)[0])
+
+
+def test_max_norm_keeps_a_compiled_gradient_sparse():
+    module = tlo.nn.Embedding(6, 3, max_norm=0.1, grad_layout="rows")
+    torch.compile(module, fullgraph=True, backend="aot_eager")(torch.tensor([4])).sum().backward()
+    assert module.weight.grad.to_sparse().indices().tolist() == [[4]]
+    assert module.weight.grad.store.dense is None
+    assert_close(module.weight[4].norm().item(), 0.1)
+
+
+def test_compiled_autograd_records_eager_calls():
+    table, ids = torch.ones(4, 2, requires_grad=True), torch.tensor([1, 1, 3])
+    loss = rows_loss(table, 2.0, ids) + tlo.take_along_axis(table, ids[:1, None], 0).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert table.grad[:, 0].tolist() == [0, 5, 0, 2]
+
+
 def test_bad_indices_raise_under_inductor():
     @torch.compile(fullgraph=True)
     def both(table, ids, indices):

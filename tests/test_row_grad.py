@@ -271,6 +271,9 @@ SPARSE = [
     lambda g: g * torch.inf,
     lambda g: g / 0,
     lambda g: g + 1,
+    lambda g: torch.sub(2, g),
+    lambda g: g + torch.eye(20, 3).to_sparse(1),
+    lambda g: (g * 1e5).half().float(),
     lambda g: torch.linalg.vector_norm(g, dim=1),
     lambda g: torch.tensor(g.tolist()),
     lambda g: g.to_sparse().to_dense(),
@@ -284,6 +287,8 @@ WRITTEN_DENSELY = [
     lambda g: g.copy_(torch.ones(20, 3)),
     lambda g: torch.add(g, 1, out=g),
     lambda g: (torch._foreach_addcmul_([g], [g.clone()], [g.clone()]), g)[1],
+    lambda g: g.share_memory_(),
+    lambda g: torch.tensor(g.data_ptr() == g.view(-1).data_ptr()),
     assign_data,
 ]
 
@@ -294,3 +299,51 @@ def test_any_function_gives_what_the_dense_gradient_would(function):
     ours, stock = twins.run(lambda t, *_: function(t.grad))
     assert_close(ours.to_dense(), stock, equal_nan=True)
     twins.check(sparse=function in SPARSE)
+
+
+@pytest.mark.parametrize("function", SPARSE)
+def test_a_filled_gradient_gives_the_same(function):
+    twins = Twins().backward()
+    twins.ours.grad.view(-1)
+    ours, stock = twins.run(lambda t, *_: function(t.grad))
+    assert_close(ours.to_dense(), stock, equal_nan=True)
+    twins.check(sparse=False)
+
+
+def test_inference_mode_can_read_and_write_it():
+    twins = Twins().backward()
+    with torch.inference_mode():
+        twins.run(lambda t, *_: t.grad.detach().mul_(2))
+        assert is_sparse(twins.ours.grad)
+        assert_close(*twins.run(lambda t, *_: t.grad[3:].add_(1)))
+        assert_close(*twins.run(lambda t, *_: (t.grad.clone()[2], (t.grad * 2)[2])))
+    twins.backward().check(sparse=False)
+
+
+@pytest.mark.parametrize(
+    "function, error",
+    [
+        (lambda g: g.t_(), RuntimeError),
+        (lambda g: g.apply_(abs), (RuntimeError, TypeError)),
+        (torch.utils.dlpack.to_dlpack, RuntimeError),
+        (lambda g: torch.linalg.vector_norm(g, dim=(2, 3)), IndexError),
+    ],
+)
+def test_what_cannot_be_right_raises_and_changes_nothing(function, error):
+    twins = Twins().backward()
+    with pytest.raises(error):
+        function(twins.ours.grad)
+    twins.check()
+
+
+@pytest.mark.parametrize("library", [torch, tlo])
+def test_a_gradient_has_its_parameters_strides_as_fused_optimizers_assume(library):
+    start, ids = torch.randn(3, 6).t(), torch.tensor([1, 4, 1])
+    table = torch.nn.Parameter(start.clone())
+    tlo.embedding_lookup(table, ids, grad_layout="rows").backward(torch.eye(3))
+    assert is_sparse(table.grad) and table.grad.stride() == table.stride()
+    assert table.grad.contiguous().to_dense().is_contiguous()
+    if library is tlo:
+        table.grad.add_(torch.zeros(6, 3))
+    library.optim.SGD([table], lr=1, fused=True).step()
+    assert_close(table.detach(), start.index_add(0, ids, -torch.eye(3)))

@@ -11,12 +11,11 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
-from torch.autograd.function import _SingleLevelFunction as SingleLevelFunction
+from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
 
 __all__ = [
     "OpOverload",
-    "SingleLevelFunction",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -33,9 +32,17 @@ _is_subclass_like = _C._dispatch_isTensorSubclassLike
 no_torch_function = _C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
 never_compiled: Any = torch._disable_dynamo  # Unlike compiler.disable, imports Dynamo lazily.
+# Native code that asks such a tensor for its memory gets an error, not a null pointer.
+guard_data_pointer = _C._set_throw_on_mutable_data_ptr
 assert_on_device = torch._assert_async
 AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 TO_COPY = torch.ops.aten._to_copy.default
+
+
+class SingleLevelFunction(_SingleLevelFunction):
+    """An autograd.Function for one level of torch.func, which compiled autograd can record."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
 
 def hidden_from_dynamo(function: _Function) -> _Function:
@@ -164,6 +171,11 @@ def fastest_call(op: OpOverload) -> Callable[..., Any]:
 
 def defaults_of(op: OpOverload) -> tuple[Any, ...]:
     return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def foreach_overloads(name: str) -> list[OpOverload]:
+    packet = getattr(torch.ops.aten, f"_foreach_{name}")
+    return [getattr(packet, overload) for overload in packet.overloads() if "out" not in overload]
 
 
 def aliased_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:

@@ -1,1 +1,3 @@
 """Gradients that store only the rows that were looked up."""
+
+from . import handlers as handlers

@@ -13,18 +13,21 @@ import torch
 from torch import Tensor
 
 from .._compat import (
+    TO_COPY,
     hidden_from_dynamo,
     holds_data,
     make_wrapper_subclass,
     no_torch_function,
     tree_map_only,
 )
-from ..backends.types import Bags
+from ..backends.types import Bags, accumulator_of
+from ..checks import FLOAT_DTYPES
 from .row_grad import RowGrad
 from .row_store import RowStore
 
 aten = torch.ops.aten
 _COPIES = (aten.detach.default, aten.alias.default, aten.clone.default)
+_SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg.default)
 
 
 class Transposition(NamedTuple):
@@ -126,10 +129,33 @@ class DeferredGradient(_Traceable):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        adds = op is aten.add.Tensor and not kwargs and all(isinstance(arg, cls) for arg in args)
-        if adds or op in _COPIES:
-            first = args[0]
-            parts = [part for arg in args for part in arg.parts]
-            return cls.build(first.grad_layout, first.shape, first.dtype, parts)
-        args, kwargs = tree_map_only(cls, cls.traced_dense, (args, kwargs or {}))
+        kwargs = kwargs or {}
+        if (parts := _parts_after(op, *args, **kwargs)) is not None:
+            terms = [arg for arg in args if isinstance(arg, cls)]
+            layout = "rows" if any(term.grad_layout == "rows" for term in terms) else "coo"
+            return cls.build(layout, terms[0].shape, kwargs.get("dtype") or terms[0].dtype, parts)
+        args, kwargs = tree_map_only(cls, cls.traced_dense, (args, kwargs))
         return op(*args, **kwargs)
+
+
+def _parts_after(op: Any, grad: Any, *rest: Any, **options: Any) -> list[Transposition] | None:
+    """The parts of the result, for the derivatives that keep a RowGrad sparse in eager mode."""
+    if not isinstance(grad, DeferredGradient):
+        return None
+    if op in _COPIES or (op is aten.view.default and tuple(rest[0]) == grad.shape):
+        return grad.parts
+    if op is aten.add.Tensor and not options and isinstance(rest[0], DeferredGradient):
+        return grad.parts + rest[0].parts
+    if op is TO_COPY:
+        is_float = grad.dtype in FLOAT_DTYPES and options.get("dtype") in FLOAT_DTYPES
+        return grad.parts if is_float and options.get("device") in (None, grad.device) else None
+    if op in _SCALINGS and all(_is_real_scalar(factor) for factor in rest):
+        precise = grad.dtype if grad.is_complex() else accumulator_of(grad.dtype)
+        return [part._replace(vectors=op(part.vectors.to(precise), *rest)) for part in grad.parts]
+    return None
+
+
+def _is_real_scalar(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.dim() == 0 and not value.is_complex()
+    return not isinstance(value, complex)

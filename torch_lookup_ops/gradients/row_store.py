@@ -30,8 +30,16 @@ class RowStore:
     it is read.
     """
 
-    def __init__(self, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self,
+        shape: torch.Size,
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[int] | None = None,
+    ) -> None:
         self.shape, self.dtype, self.device = shape, dtype, device
+        # Of the dense gradient, if not contiguous. Fused optimizers assume the parameter's.
+        self.strides = strides
         self.terms: list[RowSums] = []
         self.dense: Tensor | None = None
         # Whether a dense gradient was added, which makes every row count as looked up.
@@ -49,19 +57,23 @@ class RowStore:
     @classmethod
     def of_dense(cls, gradient: Tensor) -> "RowStore":
         """Shares the tensor's memory. Its non-zero rows count as looked up."""
-        store = cls(gradient.shape, gradient.dtype, gradient.device)
+        store = cls(gradient.shape, gradient.dtype, gradient.device, gradient.stride())
         store.dense = gradient.detach()
         return store
 
     def copy(self) -> "RowStore":
         twin = copy.copy(self)
         twin.terms = list(self.terms)
-        twin.dense = None if self.dense is None else self.dense.clone()
+        if self.dense is not None:
+            twin.dense = self.dense.clone()
+            twin.strides = twin.dense.stride()
         return twin
 
     def converted(self, dtype: torch.dtype, device: torch.device) -> "RowStore":
-        twin = RowStore(self.shape, dtype, device)
+        twin = RowStore(self.shape, dtype, device, self.strides)
         rows, values = self.compact()
+        if dtype != self.dtype and dtype.itemsize <= self.dtype.itemsize:
+            values = values.to(dtype)  # A narrowing cast rounds, and may overflow.
         twin.set_rows(rows.to(device), values.to(device))
         return twin
 
@@ -84,6 +96,10 @@ class RowStore:
         # Merging whenever the size has doubled bounds memory, at a constant cost per term.
         if len(self.terms) > _FEW_TERMS and sum(map(_size, self.terms[1:])) >= _size(self.terms[0]):
             self.terms = [self._compacted(self._merged())]
+
+    def add_to(self, dense: Tensor) -> Tensor:
+        rows, values = self.compact()
+        return dense.index_add_(0, rows, values.to(dense.dtype))
 
     def scale(self, factor: float) -> None:
         if factor != 1:
@@ -140,11 +156,16 @@ class RowStore:
         if self.dense is not None:
             return self.dense
         dense = self._backend.sums_dense(self._merged(), self.shape[0], summable_dtype(self.dtype))
-        return from_summable(dense, self.shape, self.dtype)
+        dense = from_summable(dense, self.shape, self.dtype)
+        if self.strides is None or tuple(self.strides) == dense.stride():
+            return dense
+        return dense.new_empty_strided(self.shape, self.strides).copy_(dense)
 
     def become_dense(self) -> Tensor:
         """The dense gradient, which is this store's contents from now on."""
-        self.dense, self.terms = self.read_dense(), []
+        if self.dense is None:
+            with torch.inference_mode(False):  # It outlives the caller's mode.
+                self.dense, self.terms = self.read_dense(), []
         return self.dense
 
     def _values_of(self, term: RowSums) -> Tensor:

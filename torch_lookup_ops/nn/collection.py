@@ -89,6 +89,7 @@ class EmbeddingBagCollection(torch.nn.Module):
             *Bags(ids, starts, 0, self.out_of_range, self.padding_idx), self.table_sizes
         )
         if weights is not None:
+            check_is_tensor(NAME, per_sample_weights=weights)
             check_shape(NAME, "per_sample_weights", weights, ids.shape)
         if ids.dim() == 2:
             rows, weights = rows.unsqueeze(2), None if weights is None else weights.unsqueeze(2)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..backends import backend_for
-from ..checks import check_choice, check_int64
+from ..checks import check_choice, check_int64, check_is_tensor
 from ..gradients.layouts import GRAD_LAYOUTS
 from ..indexing import POLICIES, padding_id
 from ..ops.bag import REDUCTIONS, embedding_bag
@@ -95,10 +95,12 @@ class _TableOptions(torch.nn.Module):
                 self.weight[padding - offset].zero_()
 
     def _renorm(self, ids: Tensor, max_norm: float) -> None:
-        if ids.is_nested:
+        check_is_tensor(type(self).__name__, input=ids)
+        if isinstance(ids, Tensor) and ids.is_nested:
             ids = ids.values()
-        table = self.weight.detach()
-        renorm_rows_(table, ids, max_norm, self.norm_type, self.row_offset, self.out_of_range)
+        with torch.no_grad():  # Or a compiled graph adds dense zeros to the table's gradient.
+            table = self.weight.detach()
+            renorm_rows_(table, ids, max_norm, self.norm_type, self.row_offset, self.out_of_range)
 
     def extra_repr(self) -> str:
         text = super().extra_repr()
