@@ -115,14 +115,24 @@ def test_rowwise_adagrad_follows_its_formula(layout):
     assert optimizer.state[bias]["sum"].shape == (4,)
 
 
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda g: g,
+        lambda g: g / 2 + g * 0.5,
+        lambda g: g.double().clamp(-9, 9).float(),
+        lambda g: g.clone().zero_().add_(g),
+    ],
+)
 @pytest.mark.parametrize("how", ["filled", "tied"])
-def test_which_rows_move_once_a_row_grad_is_dense(how):
+def test_which_rows_move_once_a_row_grad_is_dense(how, then):
     table = torch.nn.Parameter(torch.ones(4, 2))
     tlo.embedding_lookup(table, torch.tensor([1]), grad_layout="rows").sum().backward()
     if how == "filled":
         table.grad.copy_(torch.tensor([[0.0, 0], [1, 1], [0, 1], [0, 0]]))
     else:
         table[2, 1].backward()
+    table.grad = then(table.grad)
     tlo.optim.SGD([table], lr=0.5, weight_decay=1).step()
     untouched = [1, 1] if how == "filled" else [0.5, 0.5]
     assert table.tolist() == [untouched, [0, 0], [0.5, 0], untouched]
@@ -220,6 +230,8 @@ def test_same_bits_under_a_seed_at_any_thread_count(name, threads):
         ("Adagrad", {"eps": -1}),
         ("RowwiseAdagrad", {"lr": torch.inf}),
         ("AdamW", {"betas": (0.9, 1)}),
+        ("AdamW", {"betas": 0.9}),
+        ("Adagrad", {"foreach": True, "fused": True}),
     ],
 )
 def test_bad_settings_are_named_and_change_nothing(name, options):
@@ -235,10 +247,97 @@ def test_bad_settings_are_named_and_change_nothing(name, options):
     assert all((table == 1).all() for table in tables) and not optimizer.state
 
 
+@pytest.mark.parametrize("lr", ["1e-3", None, torch.ones(2, device="cpu")])
+def test_a_setting_that_is_no_number_is_named(lr):
+    with pytest.raises(TypeError, match="lr is"):
+        tlo.optim.SGD([torch.nn.Parameter(torch.ones(2))], lr=lr)
+
+
+@pytest.mark.parametrize(
+    "options, dtype",
+    [
+        ({"fused": True}, torch.complex64),
+        ({"capturable": True}, torch.float32),
+        ({"foreach": True, "lr": torch.tensor(0.1)}, torch.float32),
+    ],
+)
+def test_a_step_that_torch_refuses_moves_no_table_either(options, dtype):
+    table = torch.nn.Parameter(torch.ones(4, 2))
+    bias = torch.nn.Parameter(torch.ones(2, dtype=dtype, device="cpu"))
+    tlo.embedding_lookup(table, torch.tensor([1]), grad_layout="rows").sum().backward()
+    bias.grad = torch.ones_like(bias)
+    optimizer = tlo.optim.AdamW([table, bias], **options)
+    with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+        optimizer.step()
+    assert (table == 1).all() and not optimizer.state
+
+
+def test_a_schedule_may_end_a_rounding_error_below_zero():
+    table = torch.nn.Parameter(torch.ones(4, 2))
+    optimizer = tlo.optim.SGD([table], lr=-5e-18)  # As LinearLR(end_factor=0) can leave it.
+    train(optimizer, table, 1)
+    assert (table == 1).all()
+
+
+@pytest.mark.parametrize("layout", ["dense", "rows"])
+@pytest.mark.parametrize("grad_dtype", [torch.float64, torch.bfloat16])
+def test_a_gradient_dtype_of_its_own(grad_dtype, layout):
+    table = torch.nn.Parameter(torch.ones(3, 2))
+    table.grad_dtype = grad_dtype
+    tlo.embedding_lookup(table, torch.tensor([1]), grad_layout=layout).sum().backward()
+    tlo.optim.AdamW([table], lr=0.25, weight_decay=0).step()
+    assert_close(table[:, 0], torch.tensor([1, 0.75, 1]))
+
+
+@pytest.mark.parametrize(
+    "theirs, ours, options",
+    [
+        ("SGD", "SGD", {"momentum": 0.9}),
+        ("Adagrad", "Adagrad", {}),
+        ("SparseAdam", "AdamW", {"eps": 1e-20}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_a_checkpoint_of_torchs_sparse_training_loads(theirs, ours, options):
+    def step(optimizer, table):
+        optimizer.zero_grad()
+        torch.nn.functional.embedding(
+            torch.tensor([1, 3]), table, sparse=True
+        ).sin().sum().backward()
+        optimizer.step()
+
+    table = torch.nn.Parameter(torch.randn(5, 2))
+    stock = getattr(torch.optim, theirs)([table], lr=0.1, **options)
+    step(stock, table)
+    twin = copy.deepcopy(table)
+    optimizer = getattr(tlo.optim, ours)([twin], weight_decay=0)
+    optimizer.load_state_dict(copy.deepcopy(stock.state_dict()))
+    step(stock, table)
+    step(optimizer, twin)
+    assert_close(twin, table)
+
+
+def test_loaded_state_takes_its_parameters_strides():
+    saved = torch.nn.Parameter(torch.zeros(4, 3))
+    saved.grad = torch.randn(4, 3)
+    first = tlo.optim.SGD([saved], lr=1, momentum=0.5, fused=True)
+    first.step()
+    table = torch.nn.Parameter(torch.zeros(3, 4).t())
+    table.grad = torch.zeros_like(table)
+    second = tlo.optim.SGD([table])
+    second.load_state_dict(first.state_dict())
+    second.step()
+    assert_close(table.detach(), -0.5 * saved.grad)
+
+
 def test_state_of_another_optimizer_is_refused():
     table = torch.nn.Parameter(torch.ones(4, 2))
     other, optimizer = tlo.optim.Adagrad([table]), tlo.optim.RowwiseAdagrad([table])
     train(other, table, 1)
+    adamw = tlo.optim.AdamW([table])
+    with pytest.raises(ValueError, match="another kind of optimizer"):
+        adamw.load_state_dict(other.state_dict())
+    assert not adamw.state and "betas" in adamw.param_groups[0]
     optimizer.load_state_dict(other.state_dict())
     with pytest.raises(ValueError, match="state 'sum'"):
         optimizer.step()

@@ -6,7 +6,9 @@ from torch.optim.adagrad import adagrad
 from torch.optim.optimizer import ParamsT
 
 from ..backends.types import Rule, Update
-from .base import Group, RowOptimizer, State, scalar
+from .base import RowOptimizer
+from .settings import Group, scalar
+from .state import State
 
 _SETTINGS = (
     "lr",
@@ -22,6 +24,8 @@ _SETTINGS = (
 
 class Adagrad(RowOptimizer):
     """torch.optim.Adagrad. With a RowGrad or COO gradient, only the rows looked up move."""
+
+    _own_setting = "lr_decay"
 
     def __init__(
         self,
@@ -57,7 +61,7 @@ class Adagrad(RowOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._check_range(group, "lr_decay", "initial_accumulator_value", "eps")
+        self._check_numbers(group, "lr_decay", "initial_accumulator_value", "eps")
 
     def _capture_obstacle(self, group: Group) -> str | None:
         return "with lr_decay" if group["lr_decay"] else None

@@ -1,12 +1,15 @@
 """Adam with decoupled weight decay."""
 
+from collections.abc import Sized
+
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
 from ..backends.types import Rule, Update
-from .base import Group, RowOptimizer, scalar
+from .base import RowOptimizer
+from .settings import Group, check_number, scalar
 
 _FLAGS = ("amsgrad", "maximize", "foreach", "capturable", "differentiable", "fused")
 _SETTINGS = ("lr", "eps", "weight_decay", *_FLAGS)
@@ -15,6 +18,8 @@ _STATES = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 class AdamW(RowOptimizer):
     """torch.optim.AdamW. With a RowGrad or COO gradient, only the rows looked up move or decay."""
+
+    _own_setting = "betas"
 
     def __init__(
         self,
@@ -46,10 +51,20 @@ class AdamW(RowOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        if len(group["betas"]) != 2:
-            raise ValueError(f"AdamW: betas is {group['betas']}, but must be two numbers.")
-        self._check_range(group, "eps")
-        self._check_range(group, "betas", below=1)
+        betas = group["betas"]
+        if not isinstance(betas, Sized) or len(betas) != 2:
+            raise ValueError(f"AdamW: betas is {betas}, but must be two numbers.")
+        self._check_numbers(group, "eps")
+        for beta in group["betas"]:
+            check_number("AdamW", "one of betas", beta, below=1)
+
+    def _check_torch_step(self, group: Group, parameter: Tensor) -> None:
+        super()._check_torch_step(group, parameter)
+        if group["capturable"]:
+            if parameter.is_cpu and not group["fused"]:
+                raise ValueError("AdamW: capturable=True cannot step a dense gradient on the CPU.")
+        elif group["foreach"] and any(map(torch.is_tensor, (group["lr"], *group["betas"]))):
+            raise ValueError("AdamW: with foreach=True, a tensor lr or beta needs capturable=True.")
 
     def _capture_obstacle(self, group: Group) -> str | None:
         return None if group["capturable"] else "without capturable=True"

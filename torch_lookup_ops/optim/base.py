@@ -1,6 +1,5 @@
-"""What the optimizers share: routing each parameter, checking first, and precise state."""
+"""What the optimizers share: checking a whole step first, then routing each parameter."""
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -14,31 +13,21 @@ from ..backends.matrices import as_matrix, as_summable
 from ..backends.types import RowSums, Rule, Update
 from ..gradients.row_grad import RowGrad
 from ..gradients.row_store import RowStore
-from ..shards import empty_like_shards, is_dtensor, local_part
-from .sharded import has_split_rows, placed_gradient, shard_number, update_split_rows
+from ..shards import is_dtensor, local_part
+from .settings import Group, check_implementation, check_number, is_in_capture
+from .sharded import has_split_rows, placed_gradient, update_split_rows
+from .state import (
+    HALF_DTYPES,
+    State,
+    check_state,
+    loaded_state,
+    new_state,
+    next_rounding_seed,
+    state_dtype,
+    step_count,
+)
 
-Group = dict[str, Any]
-State = dict[str, Any]
-
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
 _FULL_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-_SEED_LIMIT = 2**62
-_SEED_STRIDE = 0x9E3779B97F4A7C15
-
-
-def scalar(value: float | Tensor) -> Any:
-    """A setting as a float, unless the host would have to wait for a GPU to read it."""
-    if isinstance(value, Tensor) and value.is_cuda:
-        return value.double().reshape(())
-    return float(value)
-
-
-def _is_in_capture(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _state_dtype(parameter: Tensor) -> torch.dtype:
-    return torch.float32 if parameter.dtype in _HALF_DTYPES else parameter.dtype
 
 
 def _row_gradient(grad: Tensor) -> RowSums | None:
@@ -59,10 +48,21 @@ def _dense_gradient(grad: Tensor) -> Tensor:
     return grad if grad.layout == torch.strided else grad.to_dense()
 
 
+def _gradient_of(parameter: Tensor) -> RowSums | Tensor | None:
+    grad = placed_gradient(parameter)
+    if grad is None:
+        return None
+    if grad.dtype != parameter.dtype:  # The parameter has a grad_dtype of its own.
+        grad = grad.to(state_dtype(parameter))
+    return _row_gradient(grad) or _dense_gradient(grad)
+
+
 class RowOptimizer(torch.optim.Optimizer):
     """A subclass names its state, and gives its rule as an Update and as torch's function."""
 
     instances: ClassVar["weakref.WeakSet[RowOptimizer]"] = weakref.WeakSet()
+    # A setting that tells this rule's saved groups from those of other rules.
+    _own_setting: ClassVar[str]
 
     def __new__(cls, *_: Any, **__: Any) -> Any:
         optimizer = super().__new__(cls)  # Copies come through here too, unlike __init__.
@@ -88,7 +88,13 @@ class RowOptimizer(torch.optim.Optimizer):
         return None
 
     def _check_group(self, group: Group) -> None:
-        self._check_range(group, "lr", "weight_decay")
+        self._check_numbers(group, "lr", "weight_decay")
+        check_implementation(type(self).__name__, group)
+
+    def _check_torch_step(self, group: Group, parameter: Tensor) -> None:
+        """What torch's function would refuse only after other parameters have moved."""
+        if group["fused"] and parameter.is_complex():
+            raise TypeError(f"{type(self).__name__}: fused=True cannot step complex parameters.")
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -126,116 +132,84 @@ class RowOptimizer(torch.optim.Optimizer):
         """As torch's, except that it does not round state to a half-precision parameter's dtype."""
         loaded: list[dict[str, Any]] = []
 
-        def restore_precision(_: torch.optim.Optimizer) -> None:
-            for saved, group in zip(loaded[0]["param_groups"], self.param_groups, strict=True):
-                for key, parameter in zip(saved["params"], group["params"], strict=True):
-                    for name, value in loaded[0]["state"].get(key, {}).items():
-                        if isinstance(value, Tensor):
-                            self.state[parameter][name] = self._owned(name, value, parameter)
+        def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            if not all(self._own_setting in group for group in saved["param_groups"]):
+                raise ValueError(
+                    f"{type(self).__name__}: the state has no {self._own_setting!r} setting, so "
+                    "another kind of optimizer saved it."
+                )
+            loaded.append(saved)
 
         # Hooks see the dictionary after the user's own hooks have changed it.
         with (
-            self.register_load_state_dict_pre_hook(lambda _, saved: loaded.append(saved)),
-            self.register_load_state_dict_post_hook(restore_precision, prepend=True),
+            self.register_load_state_dict_pre_hook(check),
+            self.register_load_state_dict_post_hook(lambda _: self._adopt(*loaded), prepend=True),
         ):
             super().load_state_dict(state_dict)
 
-    def _owned(self, name: str, value: Tensor, parameter: Tensor) -> Tensor:
-        if name == "step":
-            return self.state[parameter][name].clone()
-        dtype = _state_dtype(parameter) if value.is_complex() else _state_dtype(parameter).to_real()
-        return value.to(parameter.device, dtype)
+    def _adopt(self, state_dict: dict[str, Any]) -> None:
+        """Completes what torch has loaded. Old releases and SparseAdam save fewer settings."""
+        for saved, group in zip(state_dict["param_groups"], self.param_groups, strict=True):
+            group.update(self.defaults | group)
+            for key, parameter in zip(saved["params"], group["params"], strict=True):
+                for name, value in state_dict["state"].get(key, {}).items():
+                    if name == "step":
+                        self.state[parameter][name] = step_count(group, parameter, float(value))
+                    elif isinstance(value, Tensor):
+                        self.state[parameter][name] = loaded_state(value, parameter)
 
-    def _check_range(self, group: Group, *names: str, below: float = math.inf) -> None:
+    def _check_numbers(self, group: Group, *names: str) -> None:
         for name in names:
-            values = group[name] if name == "betas" else [group[name]]
-            if not all(_is_in_capture(value) or 0 <= value < below for value in values):
-                need = "finite and at least 0" if below == math.inf else f"in [0, {below})"
-                raise ValueError(
-                    f"{type(self).__name__}: {name} is {group[name]}, but must be {need}."
-                )
+            check_number(type(self).__name__, name, group[name])
 
     def _checked_gradients(self, group: Group) -> list[RowSums | Tensor | None]:
         self._check_group(group)
-        gradients: list[RowSums | Tensor | None] = []
-        for parameter in group["params"]:
-            grad = placed_gradient(parameter)
-            gradient = None if grad is None else _row_gradient(grad) or _dense_gradient(grad)
-            gradients.append(gradient)
+        gradients = [_gradient_of(parameter) for parameter in group["params"]]
+        for parameter, gradient in zip(group["params"], gradients, strict=True):
             if gradient is not None:
                 self._check_parameter(group, parameter, isinstance(gradient, Tensor))
         return gradients
 
     def _check_parameter(self, group: Group, parameter: Tensor, is_dense: bool) -> None:
         name = type(self).__name__
-        if parameter.dtype not in _HALF_DTYPES + _FULL_DTYPES:
+        if parameter.dtype not in HALF_DTYPES + _FULL_DTYPES:
             raise TypeError(
                 f"{name}: a parameter has dtype {parameter.dtype}, which cannot be trained."
             )
-        if group["differentiable"] and not (is_dense and self._torch_can_step(parameter)):
+        if is_dense and self._torch_can_step(parameter):
+            self._check_torch_step(group, parameter)
+        elif group["differentiable"]:
             raise ValueError(f"{name}: differentiable=True needs dense, full-precision gradients.")
-        if _is_in_capture(parameter) and (obstacle := self._capture_obstacle(group)):
+        if is_in_capture(parameter) and (obstacle := self._capture_obstacle(group)):
             raise RuntimeError(f"{name}: a step cannot be captured in a CUDA graph {obstacle}.")
         state = self.state.get(parameter, {})
         for key, shape in self._state_shapes(group, parameter).items():
-            held = state.get(key)
-            if held is None:
-                continue
-            found = (held.shape, held.dtype.to_real(), held.device)
-            if found != (shape, _state_dtype(parameter).to_real(), parameter.device):
-                raise ValueError(
-                    f"{name}: state {key!r} is {held.dtype} {list(held.shape)} on {held.device}, "
-                    f"but its parameter needs {_state_dtype(parameter)} {list(shape)} on "
-                    f"{parameter.device}. It was made by another optimizer, or for another model."
-                )
-            if local_part(held).shape != local_part(parameter).shape[: len(shape)]:
-                raise ValueError(f"{name}: state {key!r} is not sharded as its parameter is.")
+            if (held := state.get(key)) is not None:
+                check_state(name, key, held, parameter, shape)
 
     def _filled_state(self, group: Group, parameter: Tensor, value: float = 0.0) -> State:
         """The parameter's state, with any missing tensor filled with `value`."""
         state = self.state[parameter]
         for name, shape in self._state_shapes(group, parameter).items():
             if state.get(name) is None:
-                dtype = _state_dtype(parameter)
-                dtype = dtype if shape == parameter.shape else dtype.to_real()
-                if is_dtensor(parameter):
-                    tensor = empty_like_shards(parameter, len(shape), dtype)
-                elif shape != parameter.shape:
-                    tensor = parameter.new_empty(shape, dtype=dtype)
-                elif type(parameter.data) is Tensor and parameter.is_contiguous():
-                    tensor = backend_for(parameter).empty_table(shape, dtype, parameter.device)
-                else:
-                    tensor = torch.empty_like(parameter, dtype=dtype)
-                as_summable(local_part(tensor)).fill_(value)
-                state[name] = tensor
+                state[name] = new_state(parameter, shape, value)
         return state
 
     def _counted_state(self, group: Group, parameter: Tensor, value: float = 0.0) -> State:
-        """_filled_state with a step count, kept where torch's functions expect it."""
+        """_filled_state with a count of steps."""
         state = self._filled_state(group, parameter, value)
         if "step" not in state:
-            on_device = group.get("fused") or group.get("capturable")
-            device = parameter.device if on_device else "cpu"
-            state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+            state["step"] = step_count(group, parameter)
         return state
-
-    def _next_seed(self, parameter: Tensor, number: int) -> int:
-        """Lives in the state, so that a resumed run rounds as the original would have."""
-        state = self.state[parameter]
-        if "rounding_seed" not in state:
-            # Replicas must round alike, even where each rank has a seed of its own.
-            replicated = torch.distributed.is_available() and torch.distributed.is_initialized()
-            base = 0 if replicated else torch.initial_seed()
-            state["rounding_seed"] = base * _SEED_STRIDE + (number << 40)
-        state["rounding_seed"] = (state["rounding_seed"] + 1) % _SEED_LIMIT
-        return (state["rounding_seed"] + shard_number(parameter) * _SEED_STRIDE) % _SEED_LIMIT
 
     def _step_rows(
         self, group: Group, parameter: Tensor, gradient: RowSums | Tensor, number: int
     ) -> None:
         update = self._next_update(group, parameter)
-        if parameter.dtype in _HALF_DTYPES:
-            update = update._replace(seed=self._next_seed(parameter, number))
+        if parameter.dtype in HALF_DTYPES:
+            update = update._replace(
+                seed=next_rounding_seed(self.state[parameter], parameter, number)
+            )
         names = self._state_shapes(group, parameter)
         tensors: Sequence[Tensor] = [parameter, *(self.state[parameter][name] for name in names)]
         tensors = [local_part(tensor) for tensor in tensors]

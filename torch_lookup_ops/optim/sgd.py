@@ -6,7 +6,8 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from ..backends.types import Rule, Update
-from .base import Group, RowOptimizer, scalar
+from .base import RowOptimizer
+from .settings import Group, scalar
 
 _SETTINGS = (
     "lr",
@@ -22,6 +23,8 @@ _SETTINGS = (
 
 class SGD(RowOptimizer):
     """torch.optim.SGD. With a RowGrad or COO gradient, only the rows looked up move."""
+
+    _own_setting = "dampening"
 
     def __init__(
         self,
@@ -44,7 +47,7 @@ class SGD(RowOptimizer):
 
     def _check_group(self, group: Group) -> None:
         super()._check_group(group)
-        self._check_range(group, "momentum", "dampening")
+        self._check_numbers(group, "momentum", "dampening")
         if group["nesterov"] and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError("SGD: nesterov=True needs a momentum above 0 and a dampening of 0.")
 
