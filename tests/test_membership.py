@@ -1,3 +1,5 @@
+import numpy as np
+import pytest
 import torch
 from membership import Membership, Sample
 
@@ -77,3 +79,19 @@ SAMPLES = [
 @Membership.of(SAMPLES)
 class TestMembership(Membership):
     pass
+
+
+def test_vmap_over_an_empty_batch():
+    tables, batch = floats(0, 6, 3), ids(0, 2, 4)
+    assert torch.vmap(tlo.embedding_lookup)(tables, batch).shape == (0, 2, 4, 3)
+    assert torch.vmap(bag("max"))(tables, batch).shape == (0, 2, 3)
+
+
+@pytest.mark.parametrize("fraction", [np.float32(0.5), torch.tensor(0.5)])
+def test_a_fractional_option_is_not_truncated(fraction):
+    with pytest.raises(TypeError, match="row_offset"):
+        tlo.embedding_lookup(floats(6, 3), ids(2), row_offset=fraction)
+    with pytest.raises(TypeError, match="row_offset"):
+        tlo.embedding_bag(floats(6, 3), ids(2), reduce="sum", row_offset=fraction)
+    with pytest.raises(TypeError, match="axis"):
+        tlo.take_along_axis(floats(6), ids(2), fraction)

@@ -167,4 +167,10 @@ def test_collection_checks_each_id_against_its_own_table():
         module(torch.tensor([0, 1]), torch.tensor([0, 1]))
     with pytest.raises(ValueError, match=r"offsets\[2\] is 0"):
         module(torch.tensor([0, 1]), torch.tensor([0, 1, 0]))
+    with pytest.raises(TypeError, match="offsets must be a tensor"):
+        module(torch.tensor([0, 1]), [0, 1, 2])
+    with pytest.raises(ValueError, match="offsets is empty"):
+        tlo.nn.EmbeddingBagCollection([3], 4, include_last_offset=True)(
+            torch.tensor([1]), torch.zeros(0, dtype=torch.int64)
+        )
     assert module(torch.zeros(0, 3, dtype=torch.int64)).shape == (0, 3, 4)

@@ -63,8 +63,6 @@ def embedding_bag(
     if result is not None:
         return result
     check_is_tensor(NAME, table=rows_tensor(table), ids=ids)
-    if offsets is not None:
-        check_is_tensor(NAME, offsets=offsets)
     if weights is not None:
         check_is_tensor(NAME, weights=weights)
     call: Any = _OP if isinstance(ids, torch.fx.Proxy) else _embedding_bag

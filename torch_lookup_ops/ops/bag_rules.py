@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..backends.types import Bags
-from ..checks import check_dense, check_floats, check_indices, check_shape
+from ..checks import check_dense, check_floats, check_indices, check_is_tensor, check_shape
 from ..indexing import PADDING, bad_id_error, check_table_and_ids, resolve
 from .operator import Operator
 
@@ -63,9 +63,14 @@ def starts_of(op: str, ids: Tensor, offsets: Tensor | None, has_last: bool) -> T
     """Offsets in the form that Bags holds."""
     if offsets is None:
         return None
+    check_is_tensor(op, offsets=offsets)
     check_indices(op, "offsets", offsets, ids)
     if offsets.dim() != 1:
         raise ValueError(f"{op}: offsets has shape {list(offsets.shape)}, but needs one axis.")
+    if has_last and offsets.shape[0] == 0:
+        raise ValueError(
+            f"{op}: offsets is empty, but needs an axis that ends with the number of ids."
+        )
     starts = offsets.to(torch.int64)
     return starts if has_last else torch.cat([starts, starts.new_full((1,), ids.numel())])
 

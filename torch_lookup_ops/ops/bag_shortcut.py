@@ -11,6 +11,7 @@ from ..backends.cpu.calls import ABSENT, coding_number
 from ..gradients.layouts import GRAD_LAYOUTS
 from ..indexing import POLICIES
 from ..quantized.table import QuantizedTable
+from .operator import REFUSALS
 
 _IS_MEAN = {"sum": False, "mean": True}
 
@@ -46,6 +47,8 @@ def bag_shortcut(
     try:
         if grad_layout not in GRAD_LAYOUTS or not (offsets is None or type(offsets) is Tensor):
             return None
+        if type(row_offset) is not int:
+            return None
         if padding is not None and (type(padding) is not int or padding < 0):
             return None
         return cpu.sum_given_bags(
@@ -60,5 +63,5 @@ def bag_shortcut(
             POLICIES[policy],
             -1 if padding is None else padding,
         )
-    except Exception:
+    except REFUSALS:
         return None

@@ -118,6 +118,8 @@ class EmbeddingLookup(Operator):
     ) -> Tensor | None:
         if not (is_eager(table, ids) and table.is_cpu and BY_DEVICE["cpu"] is cpu):
             return None
+        if type(row_offset) is not int:  # The binding would truncate some kinds of float.
+            return None
         # The kernel refuses every bad call, so the checks can wait until it does.
         try:
             if layout not in GRAD_LAYOUTS or not (

@@ -117,6 +117,8 @@ class Operator:
 
     def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
         """Returns the result and its batch axis. Subclasses leave their rare cases to this loop."""
+        if size == 0:
+            return self._vmap_over_nothing(dims, args), 0
         results = [
             self(*(a if d is None else a.select(d, i) for a, d in zip(args, dims, strict=True)))
             for i in range(size)
@@ -188,6 +190,13 @@ class Operator:
         if isinstance(result, Tensor):
             return _compat.make_dual(result, tangent)
         return _compat.make_dual(result[0], tangent), *result[1:]
+
+    def _vmap_over_nothing(self, dims: Sequence[int | None], args: Sequence[Any]) -> Any:
+        sample = [
+            arg if dim is None else arg.new_empty(arg.movedim(dim, 0).shape[1:])
+            for arg, dim in zip(args, dims, strict=True)
+        ]
+        return _compat.tree_map_only(Tensor, lambda t: t.new_empty(0, *t.shape), self.fake(*sample))
 
     def _vmap_kernel(self, info: Any, dims: Sequence[Any], *args: Any) -> tuple[Any, Any]:
         missing = self._defaults[len(args) :]

@@ -123,7 +123,9 @@ class TakeAlongAxis(Operator):
         broadcast: bool = True,
         policy: str = "error",
     ) -> Tensor | None:
-        if not (is_eager(x, indices) and x.is_cpu and BY_DEVICE["cpu"] is cpu) or axis is None:
+        if not (is_eager(x, indices) and x.is_cpu and BY_DEVICE["cpu"] is cpu):
+            return None
+        if type(axis) is not int or type(broadcast) is not bool:
             return None
         # As in embedding_lookup, the checks can wait until the kernel refuses the call.
         try:
