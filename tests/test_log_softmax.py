@@ -157,7 +157,7 @@ def test_bad_label(label, backend):
         (
             {"indices": torch.tensor([0, 1, 2])},
             ValueError,
-            r"shape \[3\], .* \[2, 7\] without axis -1",
+            r"shape \[3\], .* 2 or 1 .* \[2, 7\]",
         ),
         ({"indices": torch.tensor([[0], [1], [2]])}, ValueError, "must have size 2 or 1"),
         ({"indices": torch.tensor(0)}, ValueError, "same rank or one less"),
@@ -191,23 +191,38 @@ def test_only_the_gradient_is_as_large_as_the_logits():
     assert logits.nbytes <= allocated < 1.1 * logits.nbytes
 
 
+def test_compiled_with_as_many_positions_as_a_mask_keeps(fresh_compiler):
+    def total(logits, labels):
+        kept = (labels > 0).nonzero()[:, 0]
+        return tlo.log_softmax_take(logits[kept], labels[kept]).sum()
+
+    compiled = torch.compile(total, fullgraph=True, backend="aot_eager")
+    logits = torch.randn(3, 5, requires_grad=True)
+    for labels in torch.tensor([[4, 0, 1], [0, 2, 0], [0, 0, 0]]):
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            ours = compiled(logits, labels)
+        loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum", ignore_index=0)
+        assert_close(*[(y, torch.autograd.grad(y, logits)) for y in (ours, -loss)])
+
+
 def floats(*shape):
     return torch.randn(shape, dtype=torch.float64)
 
 
-@Membership.of(
-    [
-        Sample(
-            "tokens",
-            lambda n: (floats(n, 6), torch.randint(6, (n,))),
-            lambda x, i: tlo.log_softmax_take(x, i, temperature=0.7, ignore_index=2),
-        ),
-        Sample(
-            "op-broadcast",
-            lambda n: (floats(1, 5, n), torch.randint(5, (2, 4, n))),
-            lambda x, i: torch.ops.torch_lookup_ops.log_softmax_take(x, i, 1, ignore_index=0),
-        ),
-    ]
-)
+SAMPLES = [
+    Sample(
+        "tokens",
+        lambda n: (floats(n, 6), torch.randint(6, (n,))),
+        lambda x, i: tlo.log_softmax_take(x, i, temperature=0.7, ignore_index=2),
+    ),
+    Sample(
+        "op-broadcast",
+        lambda n: (floats(1, 5, n), torch.randint(5, (2, 4, n))),
+        lambda x, i: torch.ops.torch_lookup_ops.log_softmax_take(x, i, 1, ignore_index=0),
+    ),
+]
+
+
+@Membership.of(SAMPLES)
 class TestMembership(Membership):
     pass

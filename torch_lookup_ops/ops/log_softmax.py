@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_known
+from .._compat import is_known, may_hold
 from ..backends import backend_for
 from ..backends.types import Labels, accumulator_of
 from ..checks import (
@@ -20,7 +20,7 @@ from ..checks import (
 )
 from ..indexing import MISSING, PADDING, first_marked, resolve
 from .operator import Operator, batch_first, define_composite
-from .take import take, taken_shape
+from .take import take
 
 _NAME = "log_softmax_take"
 _ARGUMENTS = "Tensor logits, Tensor indices, int axis, float temperature, SymInt ignore_index"
@@ -60,8 +60,9 @@ def _with_axis(tensor: Tensor, logits: Tensor, axis: int) -> Tensor:
     return tensor if tensor.dim() == logits.dim() else tensor.unsqueeze(axis)
 
 
-def _check_axis(shape: Sequence[int], axis: int) -> None:
-    taken_shape(_NAME, shape, shape, axis, True)
+def _check_axis(rank: int, axis: int) -> None:
+    if not -rank <= axis < rank:
+        raise ValueError(f"{_NAME}: axis is {axis}, but must be from {-rank} to {rank - 1}.")
 
 
 def _result_shape(
@@ -78,18 +79,21 @@ def _result_shape(
             f"{_NAME}: indices has shape {shape} and logits {list(logits.shape)}, but logits "
             "needs an axis of classes, and indices the same rank or one less."
         )
+    _check_axis(rank, axis)
+    positions = list(logits.shape)
     if len(shape) == rank:
-        return taken_shape(_NAME, logits.shape, shape, axis, True)
-    shape.insert(axis % rank, 1)
-    try:
-        shape = taken_shape(_NAME, logits.shape, shape, axis, True)
-    except ValueError:
-        _check_axis(logits.shape, axis)
-        raise ValueError(
-            f"{_NAME}: indices has shape {list(indices.shape)}, but must broadcast against logits "
-            f"of shape {list(logits.shape)} without axis {axis}."
-        ) from None
-    del shape[axis]
+        positions[axis] = 1
+    else:
+        del positions[axis]
+    for at, size in enumerate(positions):
+        if is_known(size == 1):
+            continue
+        if not (is_known(shape[at] == 1) or may_hold(shape[at] == size)):
+            raise ValueError(
+                f"{_NAME}: indices has shape {list(indices.shape)}, but its axis {at} must have "
+                f"size {size} or 1 to fit logits of shape {list(logits.shape)}."
+            )
+        shape[at] = size
     return shape
 
 
@@ -105,7 +109,7 @@ class _Positions:
         self.shape = list(sizes)
         first, last = [], [self.axis]
         for other, size in enumerate(logits.shape):
-            if other != self.axis and size == 1 and sizes[other] != 1:
+            if other != self.axis and is_known(size == 1) and not is_known(sizes[other] == 1):
                 last.append(other)
             elif other != self.axis:
                 first.append(other)
@@ -118,9 +122,8 @@ class _Positions:
 
     def of_labels(self, tensor: Tensor) -> Tensor:
         tensor = _with_axis(tensor, self.logits, self.axis)
-        return self.of_classes(
-            tensor if list(tensor.shape) == self.shape else tensor.expand(self.shape)
-        )
+        fits = list(tensor.shape) == self.shape
+        return self.of_classes(tensor if fits else tensor.expand(self.shape))
 
     def restore(self, values: Tensor, has_axis: bool) -> Tensor:
         if not self.in_place:
@@ -164,7 +167,7 @@ class _Softmax:
         return (direction - mean) / self.temperature
 
     def _per_position(self, tensor: Tensor) -> Tensor:
-        shared = [axis for axis, size in enumerate(self.logits.shape) if size == 1]
+        shared = [axis for axis, size in enumerate(self.logits.shape) if is_known(size == 1)]
         return tensor.sum(list({*shared, self.axis % tensor.dim()}), keepdim=True)
 
 
@@ -174,7 +177,7 @@ def _batched(size: int, dims: Sequence[int | None], args: Sequence[Any]) -> list
         batch_first(arg, dim, size) if isinstance(arg, Tensor) else arg
         for arg, dim in zip(args, dims, strict=True)
     ]
-    _check_axis(batched[0].shape[1:], args[2])
+    _check_axis(batched[0].dim() - 1, args[2])
     batched[2] += args[2] >= 0
     return batched
 
