@@ -19,13 +19,11 @@ from tqdm import tqdm
 import torch_lookup_ops as tlo
 
 SPLITS = ("train", "valid", "test")
-import os
-
-RANK = int(os.environ.get("R", 64))
-NEGATIVES = int(os.environ.get("K", 128))
+RANK = 128
+NEGATIVES = 128
 BATCH = 1024
-LEARNING_RATE = float(os.environ.get("LR", 0.1))
-PENALTY = float(os.environ.get("P", 0.02))
+LEARNING_RATE = 0.05
+PENALTY = 0.005
 
 
 def as_complex(rows: Tensor) -> Tensor:
@@ -39,7 +37,7 @@ class ComplEx(torch.nn.Module):
         super().__init__()
         self.entities, self.relations = entities, relations
         for table in self.parameters():
-            torch.nn.init.normal_(table, std=float(os.environ.get("I", 1e-3)))
+            torch.nn.init.normal_(table, std=1e-3)
 
     def queries(self, heads: Tensor, relations: Tensor) -> Tensor:
         """What the tails' rows are multiplied by, given the rows of heads and relations."""
@@ -126,7 +124,8 @@ def filtered_mrr(model: ComplEx, triples: Tensor, known: dict[tuple[int, int], l
         own = tlo.take_along_axis(scores, batch[:, 2:])
         for row, (head, relation, _) in zip(scores, batch.tolist(), strict=True):
             row[known[head, relation]] = -torch.inf
-        ranks = 1 + (scores > own).sum(1) + (scores == own).sum(1) / 2
+        ahead = ~(scores <= own)  # Unlike `>`, this ranks a NaN last.
+        ranks = 1 + ahead.sum(1) + (scores == own).sum(1) / 2
         total += ranks.reciprocal().sum().item()
     return total / len(triples)
 
@@ -158,8 +157,6 @@ def train(trainee: Trainee, splits: dict[str, Tensor], epochs: int) -> None:
                     f"epoch {epoch:3}  loss {statistics.mean(losses):.3f}  valid MRR {mrr:.3f}"
                 )
     print(f"trained in {time.perf_counter() - start:.1f} s")
-    if os.environ.get("V"):
-        sys.exit()
     print(f"test MRR {filtered_mrr(trainee[0], splits['test'], known):.3f}")
 
 
@@ -185,7 +182,7 @@ def print_step_times(sizes: tuple[int, int], triples: Tensor) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--epochs", type=int, default=25)
     options = parser.parse_args()
     torch.manual_seed(0)
 

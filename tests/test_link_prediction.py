@@ -61,3 +61,6 @@ def test_other_right_answers_are_filtered_and_ties_share_their_ranks():
     # Entity 1 is filtered, 2 is ahead and 4 is level.
     mrr = example["filtered_mrr"](model, torch.tensor([[0, 0, 3]]), {(0, 0): [1, 3]})
     assert mrr == pytest.approx(1 / 2.5)
+    with torch.no_grad():
+        model.entities.weight.fill_(torch.nan)
+    assert example["filtered_mrr"](model, torch.tensor([[0, 0, 3]]), {(0, 0): [3]}) <= 1 / 5
