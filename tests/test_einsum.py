@@ -55,8 +55,9 @@ def test_sublists():
     a, b = draw((5, 2, 3), (3, 4))
     assert_close(tlo.einsum(a, [..., 0, 51], b, (51, 2), [..., 2, 0]), (a @ b).mT)
     assert_close(tlo.einsum(b, [26, 25]), b.T)
-    with pytest.raises(ValueError, match="52, but labels are 0 to 51"):
-        tlo.einsum(b, [0, 52])
+    for label in (52, 1.0):
+        with pytest.raises(ValueError, match=f"{label}, but labels are 0 to 51"):
+            tlo.einsum(b, [0, label])
     with pytest.raises(TypeError, match="list of labels"):
         tlo.einsum(a, b)
 
@@ -133,6 +134,16 @@ def test_operands_that_are_not_dense_tensors_are_refused(requires_grad):
         tlo.einsum("ij,ij", x, x.to_sparse())
     with pytest.raises(ValueError, match="operand 1 is on meta"):
         tlo.einsum("ij,ij", x, x.to("meta"))
+
+
+def test_the_operator_of_a_step_checks_it():
+    step, x = torch.ops.torch_lookup_ops._contract, torch.ones(2, dtype=torch.int32)
+    with pytest.raises(ValueError, match="no second"):
+        step(x, None, x, "i,i->")
+    with pytest.raises(TypeError, match="mixes"):
+        step(x, x.long(), None, "i,i->")
+    with pytest.raises(TypeError, match="bool"):
+        step(x.bool(), None, None, "i->")
 
 
 def test_kernel_refuses_what_would_take_it_outside_its_buffers():

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 import torch
 from torch.testing import assert_close
 
@@ -34,6 +35,27 @@ def test_printed_plan():
         "3      1, 2  jk,k->j   [40]   2,000  kernel",
         "4      0, 3  ij,j->i   [30]   1,200  kernel",
     ]
+
+
+def test_a_plan_shows_what_is_fused():
+    ids = torch.full((8,), 99)  # Never read.
+    vectors, matrices = (tlo.Rows(torch.ones(shape), ids) for shape in ((5, 4), (5, 4, 4)))
+    plan = tlo.einsum_plan("bi,bij,bj->b", vectors, matrices, (8, 4))
+    assert [(step.sources, step.equation, step.engine) for step in plan.steps] == [
+        ((0,), "bi->bi", "lookup"),
+        ((3, 1), "bi,bij->bj", "fused matrix"),
+        ((4, 2), "bj,bj->b", "einsum"),
+    ]
+    integers = tlo.Rows(torch.ones(5, 4, dtype=torch.int32), ids)
+    assert [x.engine for x in tlo.einsum_plan("bi,bi->b", integers, (8, 4)).steps] == ["einsum"]
+
+
+@pytest.mark.parametrize(
+    "shape, error", [(3, TypeError), ([2.0], TypeError), ("a", TypeError), ([-1], ValueError)]
+)
+def test_a_bad_shape_is_refused(shape, error):
+    with pytest.raises(error, match="einsum_plan"):
+        tlo.einsum_plan("i", shape)
 
 
 def test_dozens_of_operands_get_a_cheap_order():

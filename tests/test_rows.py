@@ -332,6 +332,7 @@ def test_ids_are_checked_when_they_broadcast_or_the_result_is_empty(backend):
         ({"out_of_range": "skip"}, ValueError, "out_of_range is 'skip'"),
         ({"padding_idx": 4}, ValueError, "padding_idx is 4"),
         ({"row_offset": 0.0}, TypeError, "row_offset must be an integer"),
+        ({"row_offset": torch.tensor(0)}, TypeError, "row_offset must be an integer"),
         ({"grad_layout": "csr"}, ValueError, "grad_layout is 'csr'"),
     ],
 )
@@ -342,6 +343,34 @@ def test_bad_arguments(change, error, message):
         tlo.einsum("bd,bd->b", Rows(**good | change), torch.zeros(2, 3))
     with pytest.raises(error, match=message):
         tlo.validate(tlo.einsum, "bd,bd->b", Rows(**good | change), torch.zeros(2, 3))
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"kind": "lookup"}, ValueError, "kind is 'lookup'"),
+        ({"kind": "sum"}, ValueError, "form of a 'sum' step"),
+        ({"kind": "product"}, ValueError, "form of a 'product' step"),
+        ({"kind": "matrix"}, ValueError, "form of a 'matrix' step"),
+        ({"equation": "bd,bkd->kb"}, ValueError, "form of a 'dots' step"),
+        ({"equation": "bd,bkd->bx"}, ValueError, "do not fit the labels"),
+        ({"equation": "kd,bkd->kb"}, ValueError, "do not fit the labels"),
+        ({"policy": "skip"}, ValueError, "out_of_range is 'skip'"),
+        ({"dtype": torch.complex64}, TypeError, "cannot give torch.complex64"),
+    ],
+)
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_the_operator_of_a_step_checks_it(change, error, message, device):
+    def step(kind="dots", equation="bd,bkd->bk", policy="error", dtype=torch.float32):
+        x, table = torch.ones(2, 3, device=device), torch.ones(4, 3, device=device)
+        ids = torch.zeros(2, 5, dtype=torch.int64, device=device)
+        pairs = [(x, None), (table, ids), (None, None), (None, None)]
+        slots = [each for pair in pairs for each in (*pair, 0, policy, None, "dense", False)]
+        return torch.ops.torch_lookup_ops._contract_rows(*slots, kind, equation, dtype)
+
+    assert step().shape == (2, 5)
+    with pytest.raises(error, match=message):
+        step(**change)
 
 
 @pytest.mark.parametrize(
@@ -375,6 +404,7 @@ def test_padding_gives_its_row_but_has_no_derivative():
     assert (value.tolist(), slope.tolist()) == ([2, 2], [2, 0])
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace`")
 def test_other_forms_of_call():
     def score(table, ids, x):
         return tlo.einsum(Rows(table, ids), [0, 1], x, [0, 1], [0])
@@ -383,4 +413,5 @@ def test_other_forms_of_call():
     expected = (table[ids] * x).sum(1)
     assert_close(score(table, ids, x), expected)
     assert_close(torch.fx.symbolic_trace(score)(table, ids, x), expected)
+    assert_close(torch.jit.trace(score, (table, ids[:1], x[:1]))(table, ids, x), expected)
     assert_close(tlo.einsum("bd,bd->b", [Rows(table, ids), x]), expected)

@@ -7,35 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import may_hold
 from ..backends import backend_for
 from ..backends.types import Backend, Engine
 from ..checks import check_dense
-from ..contraction.parse import distinct, refusal, spell, unused_labels
+from ..contraction.dtypes import promoted
+from ..contraction.parse import distinct, spell, unused_labels
+from ..contraction.steps import split, step_sizes
 from .operator import Operator
-
-
-def _terms(equation: str) -> tuple[list[str], str]:
-    inputs, _, output = equation.partition("->")
-    return inputs.split(","), output
-
-
-def _label_sizes(equation: str, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
-    inputs, output = _terms(equation)
-    sizes: dict[str, int] = {}
-    fits = list(map(len, inputs)) == list(map(len, shapes)) and set(output) <= set("".join(inputs))
-    for term, shape in zip(inputs, shapes, strict=False):
-        for label, size in zip(term, shape, strict=False):
-            fits = fits and may_hold(sizes.setdefault(label, size) == size)
-    if not fits:
-        raise refusal(equation, f"the shapes {list(map(list, shapes))} do not fit the labels")
-    return sizes
 
 
 def _choose_engine(
     backend: Backend, equation: str, dtype: torch.dtype, *shapes: torch.Size
 ) -> Engine:
-    return backend.contraction(*_terms(equation), _label_sizes(equation, shapes), dtype)
+    sizes = step_sizes(equation, shapes)
+    return backend.contraction(*split(equation), sizes, promoted(equation, [dtype]))
 
 
 engine_for: Callable[..., Engine] = functools.lru_cache(maxsize=4096)(_choose_engine)
@@ -48,7 +33,7 @@ def _gradient_equation(equation: str, at: int) -> tuple[str, tuple[int, ...], bo
     The flag says that those axes must be added to the upstream gradient rather than to the result,
     because the result is zero off a diagonal.
     """
-    inputs, output = _terms(equation)
+    inputs, output = split(equation)
     term = inputs.pop(at)
     lone = [label for label in distinct(term) if label not in "".join(inputs) + output]
     axes = tuple(map(term.index, lone))
@@ -67,19 +52,23 @@ class Contract(Operator):
         return self(a, b, c, equation)
 
     def check(self, a: Tensor, b: Tensor | None, c: Tensor | None, equation: str) -> Sequence[int]:
+        if b is None and c is not None:
+            raise ValueError("einsum: a step has a third operand, but no second.")
         operands = [operand for operand in (a, b, c) if operand is not None]
         for operand in operands:
             check_dense("einsum", "an operand", operand, a)
             if operand.dtype != a.dtype:
                 raise TypeError(f"einsum: a step mixes {a.dtype} and {operand.dtype}.")
-        sizes = _label_sizes(equation, [operand.shape for operand in operands])
-        return [sizes[label] for label in _terms(equation)[1]]
+        sizes = step_sizes(equation, [operand.shape for operand in operands])
+        return [sizes[label] for label in split(equation)[1]]
 
     def _run(self, *args: Any) -> Tensor:
-        # Shapes are checked when an engine is chosen, and the rest by the engine.
-        operands = [operand for operand in args[:3] if operand is not None]
-        shapes = [operand.shape for operand in operands]
-        return engine_for(backend_for(args[0]), args[3], args[0].dtype, *shapes).run(*operands)
+        # Shapes are checked when an engine is chosen, and layouts and devices by the engine.
+        operands, dtype = [operand for operand in args[:3] if operand is not None], args[0].dtype
+        shapes = [operand.shape for operand in operands if operand.dtype == dtype]
+        if len(shapes) < len(operands) or args[len(operands) - 1] is None:
+            self.check(*args)
+        return engine_for(backend_for(args[0]), args[3], dtype, *shapes).run(*operands)
 
     def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:
         operands = [operand for operand in args[:3] if operand is not None]
@@ -103,7 +92,7 @@ class Contract(Operator):
         return result.expand(shape) if constant_axes else result
 
     def vmap(self, size: int, dims: Sequence[int | None], *args: Any) -> tuple[Any, Any]:
-        inputs, output = _terms(args[3])
+        inputs, output = split(args[3])
         batch = next(unused_labels(args[3]))
         inputs = [
             term if dim is None else term[:dim] + batch + term[dim:]

@@ -1,16 +1,14 @@
 """One fused step of an einsum. Its derivatives are einsums over the same looked-up operands."""
 
-import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import is_being_compiled, is_eager
-from ..backends.types import Bags, accumulator_of
-from ..checks import check_floats, check_shape
+from .._compat import is_being_compiled
+from ..backends.types import accumulator_of
+from ..checks import FLOAT_DTYPES, check_floats
 from ..contraction.dtypes import working_dtype
 from ..contraction.execute import run_plan
 from ..contraction.fusion import (
@@ -24,25 +22,18 @@ from ..contraction.fusion import (
     without,
 )
 from ..contraction.parse import Equation, label_axes, spell, unused_labels
-from ..indexing import MISSING, bad_id_error, can_refuse, padding_id, resolve
-from .bag_products import table_gradient
-from .bag_rules import frequencies_of
+from ..contraction.steps import split
+from ..indexing import MISSING, bad_id_error, can_refuse, resolve
 from .contract import contract
-from .fused_steps import (
-    Labels,
-    Operand,
-    bag_labels,
-    compute_step,
-    labels_of,
-    matrix_labels,
-    without_units,
-)
+from .fused_gradients import matrices_gradient, rows_gradient
+from .fused_steps import StepLabels, bag_labels, compute_step, labels_of, without_units
 from .lookup import lookup
-from .operator import Operator, is_final
-from .outer_sums import matrices_gradient
+from .operand import Operand, are_eager, cached_by_shapes, check_operands
+from .operator import REFUSALS, Operator, is_final
 
 _NAME = "einsum"
 _FIELDS = len(Operand._fields)
+_SLOTS = tuple(range(0, MOST_OPERANDS * _FIELDS, _FIELDS))
 _OPERAND_SCHEMA = (
     "Tensor{optional} {x}, Tensor? {x}_ids, SymInt {x}_row_offset, str {x}_out_of_range, "
     "SymInt? {x}_padding_idx, str {x}_grad_layout, bool {x}_scale_grad_by_freq, "
@@ -50,25 +41,12 @@ _OPERAND_SCHEMA = (
 _NO_OPERAND = Operand(None)
 
 # An operand, and the labels of its axes.
-Labelled = tuple[str, Operand]
+LabelledOperand = tuple[str, Operand]
 
 
-def fusion_for(equation: Equation, operands: Sequence[Operand]) -> Fusion:
-    shapes = tuple([operand.shape for operand in operands])
-    ranks = tuple([None if operand.ids is None else operand.ids.dim() for operand in operands])
-    try:
-        return _cached_fusion(equation, shapes, ranks)
-    except TypeError:  # Symbolic sizes have no hash.
-        return _cached_fusion.__wrapped__(equation, shapes, ranks)
-
-
-@functools.lru_cache(maxsize=4096)
-def _cached_fusion(equation: Equation, shapes: Any, id_ranks: Any) -> Fusion:
+@cached_by_shapes
+def fusion_for(equation: Equation, shapes: Any, id_ranks: Any) -> Fusion:
     return make_fusion(label_axes(equation, shapes), shapes, id_ranks)
-
-
-def are_eager(operands: Sequence[Operand]) -> bool:
-    return all([is_eager(x.table, x.table if x.ids is None else x.ids) for x in operands])
 
 
 def run_fusion(
@@ -100,7 +78,7 @@ def run_fusion(
             precise = accumulator_of(dtype)
             stored = precise if values else dtype
             if direct:
-                labels = Labels(terms, output, fusion.sizes)
+                labels = StepLabels(terms, output, fusion.sizes)
                 result = compute_step(kind.value, labels, inputs, stored)
             else:
                 equation = spell([term.axes for term in terms], output)
@@ -112,7 +90,7 @@ def run_fusion(
     return result if result.dtype == dtype else result.to(dtype)
 
 
-def _einsum(factors: Sequence[Labelled], output: str, dtype: torch.dtype) -> Tensor:
+def _einsum(factors: Sequence[LabelledOperand], output: str, dtype: torch.dtype) -> Tensor:
     """It may return a factor itself."""
     inputs, operands = zip(*factors, strict=True)
     equation = Equation(spell(inputs, output), inputs, output)
@@ -120,58 +98,28 @@ def _einsum(factors: Sequence[Labelled], output: str, dtype: torch.dtype) -> Ten
 
 
 def _operands(args: Sequence[Any]) -> list[Operand]:
-    starts = range(0, MOST_OPERANDS * _FIELDS, _FIELDS)
-    return [Operand.from_schema(*args[at : at + _FIELDS]) for at in starts if args[at] is not None]
+    operands = []
+    for at in _SLOTS:
+        if args[at] is None:
+            break
+        operands.append(Operand.from_schema(*args[at : at + _FIELDS]))
+    return operands
 
 
-def factors_of(args: Sequence[Any]) -> tuple[list[Labelled], str]:
-    inputs, _, output = args[-2].partition("->")
-    return list(zip(inputs.split(","), _operands(args), strict=True)), output
+def factors_of(args: Sequence[Any]) -> tuple[list[LabelledOperand], str]:
+    inputs, output = split(args[-2])
+    return list(zip(inputs, _operands(args), strict=True)), output
 
 
-def _bags(labels: Labels, term: Term, operand: Operand, bag: str, summed: str) -> Bags:
-    """The ids for a table's gradient. Unlike the result, that leaves padding out."""
-    rule = operand.row_offset, operand.out_of_range
-    padding = padding_id(_NAME, operand.padding_idx, operand.table.shape[0], *rule)
-    return Bags(_as_bags(labels.ids(term, operand, bag + summed), len(bag)), None, *rule, padding)
-
-
-def _as_bags(entries: Tensor, leading: int) -> Tensor:
-    shape = entries.shape
-    if len(shape) == leading + 1:
-        return entries
-    return entries.reshape(*shape[:leading], math.prod(shape[leading:]))
-
-
-def _rows_gradient(labels: Labels, term: Term, operand: Operand, factors: list[Labelled]) -> Tensor:
+def _rows_gradient(
+    labels: StepLabels, term: Term, operand: Operand, factors: list[LabelledOperand]
+) -> Tensor:
     """Where the rows' gradient is one vector per bag times one weight per id, it stays so."""
-    dtype = accumulator_of(operand.table.dtype)
     scalars = [factor for factor in factors if not without(factor[0], term.entry + UNIT)]
     factors = [factor for factor in factors if without(factor[0], term.entry + UNIT)]
     bag = among(term.entry, "".join([axes for axes, _ in factors]))
-    summed, weights = without(term.entry, bag), None
-    vectors = _einsum(factors, bag + term.row, dtype)
-    if len(term.row) != len(operand.table.shape) - 1:
-        vectors = vectors.reshape((*labels.shape(bag), *operand.table.shape[1:]))
-    if scalars:
-        ((axes, scalar),) = scalars
-        weights = _as_bags(labels.arranged(scalar.table, axes, bag + summed), len(bag))
-    bags = _bags(labels, term, operand, bag, summed)
-    return table_gradient(vectors, weights, operand.table, operand[-2:], bags)
-
-
-def _matrices_gradient(labels: Labels, operands: Sequence[Operand], grad: Tensor) -> Tensor:
-    (entry, kept, summed), term, main = matrix_labels(labels), labels.terms[1], operands[1]
-    dtype = accumulator_of(main.table.dtype)
-    if main.scale_grad_by_freq:
-        counts = frequencies_of(_bags(labels, term, main, term.entry, ""), main.table.shape[0])
-        grad = grad.to(dtype) / labels.arranged(counts, term.entry + UNIT, labels.output)
-    left = labels.matrix(grad, labels.output, entry, kept).to(dtype)
-    right = labels.matrix(operands[0].table, labels.terms[0].axes, entry, summed).to(dtype)
-    if term.row != kept + summed:
-        left, right = right, left
-    bags = _bags(labels, term, main, entry, "")
-    return matrices_gradient(left, right, main.table, main.grad_layout, bags)
+    vectors = _einsum(factors, bag + term.row, accumulator_of(operand.table.dtype))
+    return rows_gradient(labels, term, operand, bag, vectors, scalars)
 
 
 def _is_last_derivative(grad: Tensor, other: Tensor) -> bool:
@@ -187,34 +135,41 @@ class ContractRows(Operator):
         + "".join(_OPERAND_SCHEMA.format(x=x, optional="?" * (x != "a")) for x in "abcd")
         + "str kind, str equation, ScalarType dtype) -> Tensor"
     )
-    differentiable = tuple(range(0, MOST_OPERANDS * _FIELDS, _FIELDS))
+    differentiable = _SLOTS
 
     def of(self, kind: Kind, equation: str, dtype: torch.dtype, operands: list[Operand]) -> Tensor:
-        slots = sum(map(Operand.for_schema, operands), ()) + _NO_OPERAND * (
-            MOST_OPERANDS - len(operands)
+        spare = _NO_OPERAND * (MOST_OPERANDS - len(operands))
+        return self(
+            *sum(map(Operand.for_schema, operands), ()), *spare, kind.value, equation, dtype
         )
-        return self(*slots, kind.value, equation, dtype)
 
     def check(self, *args: Any) -> Sequence[int]:
         operands = _operands(args)
-        labels = labels_of(args[-2], operands)
-        for term, operand in zip(labels.terms, operands, strict=True):
+        check_operands(operands)
+        for operand in operands:
             check_floats(_NAME, "an operand", operand.table)
-            check_shape(_NAME, "an operand", operand, labels.shape(term.axes))  # type: ignore[arg-type]
+        if args[-1] not in FLOAT_DTYPES:
+            raise TypeError(f"{_NAME}: a fused step cannot give {args[-1]}.")
+        labels = labels_of(args[-3:-1], operands)
         return labels.shape(labels.output)
 
     def fake(self, *args: Any) -> Tensor:
         return args[0].new_empty(self.check(*args), dtype=args[-1])
 
     def _run(self, *args: Any) -> Tensor:
-        # einsum has checked the operands, and the primitives refuse any that are unsafe.
-        return self.run(self.compute, *args)
+        # The primitives refuse what is unsafe, so most checks can wait until they do.
+        try:
+            return self.compute(*args)
+        except REFUSALS as error:
+            refusal = error
+        self.check(*args)
+        raise self.explain(refusal, *args)
 
     def compute(self, *args: Any) -> Tensor:
         operands, (kind, equation, dtype) = _operands(args), args[-3:]
-        return compute_step(kind, labels_of(equation, operands), operands, dtype)
+        return compute_step(kind, labels_of((kind, equation), operands), operands, dtype)
 
-    def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
+    def explain(self, error: Exception, *args: Any) -> Exception:
         for table, ids, row_offset, policy, *_ in _operands(args):
             if ids is None or not can_refuse(table.shape[0], policy):
                 continue
@@ -225,7 +180,7 @@ class ContractRows(Operator):
     def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:
         (factors, output), kind = factors_of(args), args[-3]
         operands = [operand for _, operand in factors]
-        labels, last = labels_of(args[-2], operands), len(factors) - 1
+        labels, last = labels_of(args[-3:-1], operands), len(factors) - 1
         dtype, upstream = accumulator_of(args[-1]), (output, Operand(grad))
         # What multiplies the operands before the last, besides each other.
         shared = [upstream, factors[last]]
@@ -240,7 +195,7 @@ class ContractRows(Operator):
             if operand.ids is None:
                 gradient = _einsum(others, term.axes, dtype).to(operand.table.dtype)
             elif kind == Kind.MATRIX and _is_last_derivative(grad, operands[0].table):
-                gradient = _matrices_gradient(labels, operands, grad)
+                gradient = matrices_gradient(labels, operands, grad)
             else:
                 gradient = _rows_gradient(labels, term, operand, others)
             grads[at * _FIELDS] = gradient

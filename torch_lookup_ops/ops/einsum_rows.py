@@ -9,28 +9,31 @@ from torch import Tensor
 from .._compat import is_autocast_on
 from ..backends import BY_DEVICE, cpu
 from ..backends.types import accumulator_of
-from ..checks import FLOAT_DTYPES, check_dense
+from ..checks import FLOAT_DTYPES
 from ..contraction.dtypes import autocast_dtype, promoted
 from ..contraction.parse import parse
 from ..gradients.layouts import GRAD_LAYOUTS, layout_for_graph
 from ..indexing import padding_id
-from .contract_rows import are_eager, fusion_for, run_fusion
+from .contract_rows import fusion_for, run_fusion
 from .einsum_tensors import einsum_of_tensors, plan_for
-from .fused_steps import Operand
-from .lookup import lookup
+from .operand import Operand, are_eager, check_operands
 from .operator import REFUSALS, define_composite
-from .quantized import rows_tensor
 from .rows import Rows
 
 
-def einsum_of_rows(equation: str, given: Sequence[Tensor | Rows]) -> Tensor:
-    operands = [
+def as_operands(given: Sequence[Tensor | Rows]) -> list[Operand]:
+    return [
         Operand(each.table, each.ids, **each.options) if isinstance(each, Rows) else Operand(each)
         for each in given
     ]
+
+
+def einsum_of_rows(equation: str, given: Sequence[Tensor | Rows]) -> Tensor:
+    operands = as_operands(given)
     if (result := _shortcut(equation, operands)) is not None:
         return result
-    if any(isinstance(value, torch.fx.Proxy) for operand in operands for value in operand[:2]):
+    is_symbolic = any(isinstance(x, torch.fx.Proxy) for operand in operands for x in operand[:2])
+    if is_symbolic or torch.jit.is_tracing():  # These tracers have no sizes to plan with.
         return einsum_of_tensors(
             equation, [x.lookup() if isinstance(x, Rows) else x for x in given]
         )
@@ -65,6 +68,8 @@ def _shortcut(equation: str, operands: Sequence[Operand]) -> Tensor | None:
         for table, _, row_offset, policy, padding_idx, layout, _ in operands:
             if not table.is_cpu or table.dtype != dtype or layout not in GRAD_LAYOUTS:
                 return None
+            if type(row_offset) is not int:  # The kernels would take a tensor too.
+                return None
             if padding_idx is not None:
                 padding_id("einsum", padding_idx, table.shape[0], row_offset, policy)
         if dtype not in FLOAT_DTYPES:
@@ -83,32 +88,33 @@ def _einsum_of_lists(equation: str, *lists: Sequence[Any]) -> Tensor:
 
 
 def _einsum(text: str, operands: Sequence[Operand]) -> Tensor:
-    for at, operand in enumerate(operands):
-        data = rows_tensor(operand.table)
-        check_dense("einsum", f"operand {at}", data, rows_tensor(operands[0].table))
-        if operand.ids is not None:
-            lookup.check(data, *operand[1:])
-    equation = parse(text)
-    dtype = promoted(text, [operand.table.dtype for operand in operands])
-    if is_autocast_on():
-        plan = plan_for(text, [operand.shape for operand in operands])
-        dtype = autocast_dtype(dtype, operands[0].table.device.type, plan)
-    operands = [_fit_for(dtype, operand) for operand in operands]
-    fusion = fusion_for(equation, operands)
+    dtype = checked_dtype(text, operands)
+    operands = [
+        x if is_read_as_stored(x, dtype) else Operand(x.values().to(dtype)) for x in operands
+    ]
+    fusion = fusion_for(parse(text), operands)
     if not fusion.steps:
         return einsum_of_tensors(text, [operand.table for operand in operands])
     return run_fusion(fusion, operands, dtype, False)
 
 
-def _fit_for(dtype: torch.dtype, operand: Operand) -> Operand:
-    """Fused steps read floats as they are stored, if those are summed as the result is."""
+def checked_dtype(text: str, operands: Sequence[Operand]) -> torch.dtype:
+    """That of the result."""
+    check_operands(operands)
+    dtype = promoted(text, [operand.table.dtype for operand in operands])
+    if is_autocast_on():
+        plan = plan_for(text, [operand.shape for operand in operands])
+        dtype = autocast_dtype(dtype, operands[0].table.device.type, plan)
+    return dtype
+
+
+def is_read_as_stored(operand: Operand, dtype: torch.dtype) -> bool:
+    """Fused steps read floats as they are, if those are summed as a result of `dtype` is."""
     stored = operand.table.dtype
+    if operand.is_quantized and stored == torch.float64:  # Its codes are read as float32.
+        return False
     floats = stored in FLOAT_DTYPES and dtype in FLOAT_DTYPES
-    if operand.is_quantized:
-        floats = floats and stored != torch.float64  # Its codes are read as float32.
-    if floats and accumulator_of(stored) == accumulator_of(dtype):
-        return operand
-    return Operand(operand.values().to(dtype))
+    return floats and accumulator_of(stored) == accumulator_of(dtype)
 
 
 _OP = define_composite(

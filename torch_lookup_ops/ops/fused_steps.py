@@ -1,6 +1,5 @@
 """Hands each class of fused step to its primitive, as the matrices and ids that this takes."""
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,57 +11,11 @@ from ..backends import backend_for
 from ..backends.matrices import from_summable
 from ..backends.types import Bags, Factor, accumulator_of
 from ..contraction.fusion import UNIT, Kind, Term, among, without
-from ..quantized.table import QuantizedTable
-from .lookup import lookup
-from .quantized import (
-    QUANTIZED,
-    format_of,
-    format_text,
-    quantized_lookup,
-    table_from_text,
-)
+from ..contraction.steps import read_fused_step
+from .operand import Operand, cached_by_shapes
 
 
-class Operand(NamedTuple):
-    """The arguments of a lookup. A tensor that is not looked up is a `table` without `ids`."""
-
-    table: Any
-    ids: Any = None
-    row_offset: int = 0
-    out_of_range: str = "error"
-    padding_idx: int | None = None
-    grad_layout: str = "dense"
-    scale_grad_by_freq: bool = False
-
-    @property
-    def shape(self) -> torch.Size:
-        return self.table.shape if self.ids is None else self.ids.shape + self.table.shape[1:]
-
-    @property
-    def is_quantized(self) -> bool:
-        return type(self.table) is QuantizedTable
-
-    def values(self) -> Tensor:
-        if self.ids is None:
-            return self.table
-        if self.is_quantized:
-            return quantized_lookup(self.table.packed, self.ids, *format_of(self.table), *self[2:4])
-        return lookup(*self)
-
-    def for_schema(self) -> "Operand":
-        """A quantized table has no gradient, so its format travels in the place of the layout."""
-        if not self.is_quantized:
-            return self
-        return Operand(self.table.packed, self.ids, *self[2:5], format_text(self.table), False)
-
-    @classmethod
-    def from_schema(cls, table: Any, *rest: Any) -> "Operand":
-        if rest[4].startswith(QUANTIZED):
-            return cls(table_from_text(table, rest[4]), *rest[:4])
-        return cls(table, *rest)
-
-
-class Labels(NamedTuple):
+class StepLabels(NamedTuple):
     """One label for each axis of a step's operands and result, and each label's size."""
 
     terms: Sequence[Term]
@@ -104,20 +57,10 @@ def without_units(tensor: Tensor, axes: str) -> Tensor:
     return tensor.view([size for size, x in zip(tensor.shape, axes, strict=True) if x != UNIT])
 
 
-@functools.lru_cache(maxsize=1024)
-def _terms_of(equation: str, id_ranks: tuple[int | None, ...]) -> tuple[list[Term], str]:
-    inputs, _, output = equation.partition("->")
-    pairs = enumerate(zip(inputs.split(","), id_ranks, strict=True))
-    return [Term(at, axes, rank) for at, (axes, rank) in pairs], output
-
-
-def labels_of(equation: str, operands: Sequence[Operand]) -> Labels:
-    ranks = tuple([None if operand.ids is None else operand.ids.dim() for operand in operands])
-    terms, output = _terms_of(equation, ranks)
-    sizes: dict[str, int] = {}
-    for term, operand in zip(terms, operands, strict=True):
-        sizes.update(zip(term.axes, operand.shape, strict=True))
-    return Labels(terms, output, sizes)
+@cached_by_shapes
+def labels_of(step: tuple[str, str], shapes: Any, id_ranks: Any) -> StepLabels:
+    """Checks the operands' shapes against a step, which is its kind and its equation."""
+    return StepLabels(*read_fused_step(*step, shapes, id_ranks))
 
 
 def _numbered(rows: Tensor, shape: Sequence[int]) -> Operand:
@@ -153,7 +96,7 @@ def _with_row_shape(operand: Operand, *shape: int) -> Operand:
         return _numbered(rows.view(ids.numel(), *shape), ids.shape)
 
 
-def _factor(labels: Labels, term: Term, operand: Operand, entry: str, like: Tensor) -> Factor:
+def _factor(labels: StepLabels, term: Term, operand: Operand, entry: str, like: Tensor) -> Factor:
     row = labels.terms[-1].row
     if operand.ids is None:
         own, tensor = without(term.axes, row), operand.table
@@ -165,12 +108,12 @@ def _factor(labels: Labels, term: Term, operand: Operand, entry: str, like: Tens
     return _as_factor(operand, labels.ids(term, operand, entry))
 
 
-def bag_labels(labels: Labels) -> str:
+def bag_labels(labels: StepLabels) -> str:
     """For dots: the first labels of the result, which tell its vectors apart."""
     return among(labels.output, "".join([term.axes for term in labels.terms[:-1]]))
 
 
-def _dots(labels: Labels, operands: Sequence[Operand]) -> Tensor:
+def _dots(labels: StepLabels, operands: Sequence[Operand]) -> Tensor:
     table = operands[-1].table
     entries = [*[bag_labels(labels)] * (len(operands) - 1), labels.output]
     factors = [
@@ -179,7 +122,7 @@ def _dots(labels: Labels, operands: Sequence[Operand]) -> Tensor:
     return backend_for(factors[-1].table).product_dots(factors)
 
 
-def _product(labels: Labels, operands: Sequence[Operand]) -> Tensor:
+def _product(labels: StepLabels, operands: Sequence[Operand]) -> Tensor:
     table, entry = operands[-1].table, without(labels.output, labels.terms[-1].row)
     factors = [
         _factor(labels, *each, entry, table) for each in zip(labels.terms, operands, strict=True)
@@ -187,7 +130,7 @@ def _product(labels: Labels, operands: Sequence[Operand]) -> Tensor:
     return backend_for(factors[-1].table).row_products(factors)
 
 
-def _sum(labels: Labels, operands: Sequence[Operand]) -> Tensor:
+def _sum(labels: StepLabels, operands: Sequence[Operand]) -> Tensor:
     term = labels.terms[-1]
     bag, summed = without(labels.output, term.row), without(term.entry, labels.output)
     main = _with_row_shape(operands[-1], labels.count(term.row))
@@ -198,13 +141,13 @@ def _sum(labels: Labels, operands: Sequence[Operand]) -> Tensor:
     return backend_for(factor.table).weighted_sums(factor, weights)
 
 
-def matrix_labels(labels: Labels) -> tuple[str, str, str]:
+def matrix_labels(labels: StepLabels) -> tuple[str, str, str]:
     """The labels that tell the vectors apart, and those of the matrix that are kept and summed."""
     row = labels.terms[-1].row
     return without(labels.output, row), among(row, labels.output), without(row, labels.output)
 
 
-def _matrix(labels: Labels, operands: Sequence[Operand]) -> Tensor:
+def _matrix(labels: StepLabels, operands: Sequence[Operand]) -> Tensor:
     (entry, kept, summed), term = matrix_labels(labels), labels.terms[1]
     if term.row == kept + summed:
         main = _with_row_shape(operands[1], labels.count(kept), labels.count(summed))
@@ -217,7 +160,7 @@ def _matrix(labels: Labels, operands: Sequence[Operand]) -> Tensor:
     return backend_for(table).matrix_products(table, vectors, bags)
 
 
-_COMPUTE: dict[str, Callable[[Labels, Sequence[Operand]], Tensor]] = {
+_COMPUTE: dict[str, Callable[[StepLabels, Sequence[Operand]], Tensor]] = {
     Kind.DOTS.value: _dots,
     Kind.PRODUCT.value: _product,
     Kind.SUM.value: _sum,
@@ -226,6 +169,6 @@ _COMPUTE: dict[str, Callable[[Labels, Sequence[Operand]], Tensor]] = {
 
 
 def compute_step(
-    kind: str, labels: Labels, operands: Sequence[Operand], dtype: torch.dtype
+    kind: str, labels: StepLabels, operands: Sequence[Operand], dtype: torch.dtype
 ) -> Tensor:
     return from_summable(_COMPUTE[kind](labels, operands), labels.shape(labels.output), dtype)

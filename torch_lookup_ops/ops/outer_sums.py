@@ -10,13 +10,13 @@ from torch.nn.functional import pad
 from .._compat import holds_data
 from ..backends import backend_for
 from ..backends.types import Bags, accumulator_of
-from ..checks import check_shape
+from ..checks import check_floats, check_shape
 from .bag_products import table_gradient
-from .bag_rules import BAGS_SCHEMA, BagOperator
+from .bag_rules import BAGS_SCHEMA, BagOperator, check_bags
 from .operator import Spec
 
 
-def matrices_gradient(
+def outer_gradient(
     left: Tensor, right: Tensor, table: Tensor | Spec, grad_layout: str, bags: Bags
 ) -> Tensor:
     """Each row gets the outer products of `left[e]` and `right[e]` for the ids `e` that name it.
@@ -44,8 +44,12 @@ class OuterSums(BagOperator):
     def table_rows(self, *args: Any) -> int:
         return args[2]
 
-    def check(self, left: Tensor, right: Tensor, rows: int, ids: Tensor, *_: Any) -> Sequence[int]:
+    def check(
+        self, left: Tensor, right: Tensor, rows: int, ids: Tensor, *rule: Any
+    ) -> Sequence[int]:
+        check_bags(right, None, Bags(ids, *rule))
         for vectors in (left, right):
+            check_floats("einsum", "a factor", vectors)
             check_shape("einsum", "a factor", vectors, (ids.numel(), vectors.shape[-1]))
         return torch.sym_min(rows, ids.numel()), left.shape[1], right.shape[1]
 

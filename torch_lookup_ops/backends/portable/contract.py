@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._compat import without_autocast
 from ...contraction.execute import plain_step
-from ...contraction.parse import distinct, spell
+from ...contraction.parse import LETTERS, distinct, spell
 from ...contraction.plan import matrix_sizes
 from ..types import Engine
 
@@ -24,7 +24,7 @@ def contraction(
     is_float = dtype.is_floating_point or dtype.is_complex
     if not (
         is_float
-        and equation.isascii()
+        and set("".join(inputs)) <= set(LETTERS)
         and output == distinct(output)
         and matrix_sizes(inputs, output, sizes)
     ):
