@@ -1,7 +1,7 @@
 """Trains ComplEx on a knowledge graph, reports filtered MRR, and times stock torch beside it.
 
 The folder holds train.txt, valid.txt and test.txt, with one tab-separated head, relation and tail
-to a line, as CoDEx, FB15k-237 and WN18RR do.
+to a line and no header, as CoDEx, FB15k-237 and WN18RR do.
 """
 
 import argparse
@@ -10,6 +10,7 @@ import csv
 import statistics
 import sys
 import time
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -81,18 +82,21 @@ def stock_model(sizes: tuple[int, int], sparse: bool) -> Trainee:
 
 def read_triples(path: Path) -> list[list[str]]:
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            lines = [[name.strip() for name in line] for line in csv.reader(file, delimiter="\t")]
+        text = unicodedata.normalize("NFC", path.read_text("utf-8-sig"))
+        # Line by line, or a stray quote would swallow the lines after it.
+        lines = [next(csv.reader([line], delimiter="\t")) for line in text.split("\n")]
     except (OSError, UnicodeDecodeError, csv.Error) as error:
         sys.exit(f"Cannot read {path} as tab-separated UTF-8 text: {error}")
     triples = []
-    for number, names in enumerate(lines, 1):
+    for number, fields in enumerate(lines, 1):
+        names = [" ".join(field.split()) for field in fields]
         if any(names) and (len(names) < 3 or not all(names[:3]) or any(names[3:])):
             sys.exit(
                 f"{path}, line {number}: needs a head, a relation and a tail with tabs between "
                 f"them, but has {names}."
             )
-        triples += [names[:3]] * any(names)
+        if any(names):
+            triples.append(names[:3])
     return triples or sys.exit(f"{path} has no triples.")
 
 

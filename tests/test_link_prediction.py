@@ -42,6 +42,12 @@ def test_it_finds_the_missing_links_however_the_files_were_saved(graph, monkeypa
     assert "stock torch" in output
 
 
+def test_a_name_is_the_same_however_it_was_typed(tmp_path):
+    path = tmp_path / "train.txt"
+    path.write_text('"é a"\tr\t"b\ne\u0301\xa0a\tr\tb\n', "utf-8")
+    assert runpy.run_path(SCRIPT)["read_triples"](path) == [["é a", "r", "b"]] * 2
+
+
 @pytest.mark.parametrize(
     "content, message",
     [(b"a\tb\tc\na b c", "line 2: needs a head"), (b"\xff\xfe", "UTF-8"), (b"\n", "no triples")],
