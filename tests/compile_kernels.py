@@ -7,6 +7,7 @@ code is what a GPU would get. Nothing runs, and results are uninitialised.
 import importlib
 import pkgutil
 import re
+import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -17,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 import torch_lookup_ops as tlo
 from torch_lookup_ops import backends
 from torch_lookup_ops.backends import triton as kernels
+from torch_lookup_ops.backends.types import Bags
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -71,6 +73,13 @@ def accesses(kernel, kind):
     return [int(lanes or 1) * int(bits) // 8 for lanes, bits in found]
 
 
+def spilled_bytes(kernel, folder):
+    """How much of a thread's state did not fit its registers."""
+    (path := folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
 @pytest.mark.parametrize("compiled", TARGETS, indirect=True)
 def test_every_kernel_compiles(compiled):
     x = trained(4, 9, 5, dtype=torch.float64)
@@ -89,9 +98,72 @@ def test_every_kernel_compiles(compiled):
     backward(tlo.log_softmax_take(trained(6, 5000, dtype=torch.bfloat16), ids(6, 2)))
     tlo.embedding_lookup(tlo.quantize(torch.randn(9, 64), 4, group_size=32), ids(7))
     tlo.embedding_bag(tlo.quantize(torch.randn(9, 64)), ids(7, 5), reduce="sum")
+    codes = tlo.Rows(tlo.quantize(torch.randn(9, 64)), ids(7))
+    tlo.einsum("bd,bd,bkd->bk", torch.zeros(7, 64), codes, tlo.Rows(torch.zeros(9, 64), ids(7, 5)))
+    backward(tlo.einsum("bij,bj->bi", tlo.Rows(trained(4, 24, 32), ids(200)), torch.zeros(200, 32)))
 
     assert {kernel.name for kernel in compiled} == launched_kernels()
     assert all({"cubin", "hsaco"} & set(kernel.asm) for kernel in compiled)
+    assert max(kernel.metadata.shared for kernel in compiled) <= 48 * 1024  # What any GPU has.
+
+
+def test_sizes_of_one_compile(compiled):
+    """Triton makes each 1 a constant, which the interpreter does not."""
+    offsets, table = ids(1), trained(1, 1)
+    for count in (1, 200):
+        for reduce in ("mean", "max"):
+            backward(
+                tlo.embedding_bag(table, ids(count), offsets, reduce=reduce, weights=trained(count))
+            )
+    module = tlo.nn.EmbeddingBagCollection([1], 1, grad_layout="rows")
+    backward(module(ids(1), offsets))
+    tlo.optim.RowwiseAdagrad(module.parameters()).step()
+    backward(tlo.log_softmax_take(table, ids(1)))
+    tlo.embedding_lookup(tlo.quantize(torch.ones(1, 1)), ids(1), row_offset=1, out_of_range="wrap")
+    kernels.matrix_products(torch.ones(1, 1, 1), torch.ones(1, 1), Bags(ids(1, 1)))
+    assert {kernel.name for kernel in compiled} == launched_kernels() - {"_fill_labelled"}
+
+
+@pytest.mark.parametrize("name", ["RowwiseAdagrad", "AdamW"])
+@pytest.mark.parametrize("width", [64, 16384])
+def test_updates_fit_the_registers(name, width, compiled, tmp_path):
+    table = trained(9, width, dtype=torch.bfloat16)
+    backward(tlo.embedding_lookup(table, ids(5), grad_layout="rows"))
+    getattr(tlo.optim, name)([table]).step()
+    assert [spilled_bytes(kernel, tmp_path) for kernel in compiled] == [0] * len(compiled)
+
+
+def test_new_batch_sizes_soon_stop_compiling(compiled, monkeypatch):
+    variants = set()
+
+    def skip(*, key, fn, **_):
+        variants.add((fn.name, key))
+        return True
+
+    def step(count):
+        optimizer.zero_grad()
+        backward(module(ids(count, 4)))
+        optimizer.step()
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", skip)
+    module = tlo.nn.EmbeddingBag(5000, 40, grad_layout="rows")
+    optimizer = tlo.optim.AdamW(module.parameters())
+    for count in range(100, 132):
+        step(count)
+    seen = len(variants)
+    for count in range(132, 400):
+        step(count)
+    assert 0 < len(variants) == seen <= 20
+
+
+def test_capturing_a_step_compiles_nothing_new(compiled, monkeypatch):
+    table = trained(9, 64, dtype=torch.bfloat16)
+    backward(tlo.embedding_lookup(table, ids(5), grad_layout="rows"))
+    optimizer = tlo.optim.SGD([table])
+    optimizer.step()
+    monkeypatch.setattr(kernels.update, "is_capturing", lambda _: True)
+    optimizer.step()
+    assert compiled[-1] is compiled[-2]
 
 
 @pytest.mark.parametrize(

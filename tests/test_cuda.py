@@ -7,6 +7,7 @@ import sys
 import gpu_support
 import pytest
 import test_membership
+import test_rows_membership
 import torch
 from membership import Membership
 from torch.testing import assert_close
@@ -25,7 +26,7 @@ def on_gpu():
         yield
 
 
-@Membership.of(test_membership.SAMPLES)
+@Membership.of([*test_membership.SAMPLES, *test_rows_membership.SAMPLES])
 class TestMembership(Membership):
     @pytest.fixture
     def backend(self):

@@ -29,6 +29,7 @@ def one_gpu(monkeypatch):
     monkeypatch.setattr(backends, "BY_DEVICE", {"cpu": backends.cpu})
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
 
 
 def test_importing_the_package_does_not_import_the_kernels():
@@ -71,17 +72,33 @@ def test_a_triton_that_cannot_run_is_explained(version, capability, message, mon
     with pytest.warns(UserWarning, match=message):
         assert gpu.load() is backends.portable
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a GPU")
     assert gpu.describe().startswith("a GPU, plain torch") and message in gpu.describe()
 
 
-@pytest.mark.parametrize("name", ["gpu-lookup", "gpu-step", "gpu-collection", "gpu-fused"])
+def test_the_description_names_the_path(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert gpu.describe() == "no GPU found"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    install_triton(monkeypatch, "3.9.0")
+    assert gpu.describe() == "a GPU, Triton 3.9.0 kernels"
+    monkeypatch.setenv("TLO_TRITON", "0")
+    assert gpu.describe() == "a GPU, plain torch (TLO_TRITON is 0)"
+    monkeypatch.delenv("TLO_TRITON")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    assert gpu.describe() == "a GPU, plain torch (Triton is not installed)"
+
+
+@pytest.mark.parametrize("name", ["lookup", "step", "collection", "rows", "log-softmax"])
 def test_the_gpu_benchmarks_run(name, monkeypatch):
     suite = pytest.importorskip("benchmarks.suites.gpu")
-    monkeypatch.setattr(suite, "compiled", lambda function: function)
-    cases = list(suite.CASES[name](suite.Setting("cpu", 2e-4), random.Random(0)))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    cases = list(suite.CASES[f"gpu-{name}"](suite.Setting("cpu", 2e-4), random.Random(0)))
     assert cases
     for case in cases:
         result = case.ours(0)
         for set_up in case.peers.values():
-            torch.testing.assert_close(set_up()(0), result, rtol=0.02, atol=1e-4)
+            theirs = set_up()(0)
+            if name == "rows":  # Each contender draws its own upstream gradient.
+                assert [each.numel() for each in theirs] == [each.numel() for each in result]
+            else:
+                torch.testing.assert_close(theirs, result, rtol=0.02, atol=1e-4)

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import torch_lookup_ops as tlo
 from torch_lookup_ops import backends
-from torch_lookup_ops.backends.types import Bags, RowSums, Rule, Update
+from torch_lookup_ops.backends.types import Backend, Bags, RowSums, Rule, Update
 
 pytestmark = gpu_support.MARKS
 pytest.importorskip("triton")
@@ -36,9 +36,10 @@ def many_levels(kernels, monkeypatch):
     monkeypatch.setattr(kernels.pooling, "_LONGEST_LOOP", 1)
 
 
-def test_the_kernels_are_in_use_and_the_rest_falls_through(kernels):
-    assert kernels.lookup.__module__.endswith("triton.select")
-    assert kernels.contraction is backends.portable.contraction
+def test_only_plain_einsum_and_allocation_are_left_to_torch(kernels):
+    primitives = [name for name in vars(Backend) if not name.startswith("_")]
+    plain = [name for name in primitives if ".triton." not in getattr(kernels, name).__module__]
+    assert plain == ["contraction", "empty_table"]
 
 
 @pytest.mark.parametrize("lengths", [[4096, 64, 1], [63, 2, 8300, 0, 127, 129], [1, 8191]], ids=str)
@@ -56,7 +57,7 @@ def test_frequent_ids_are_summed_in_runs(lengths, many_levels):
 
 def test_no_program_reads_all_entries_of_a_frequent_id(kernels):
     sums = kernels.group(torch.ones(9000, 1), None, Bags(torch.zeros(9000, 1, dtype=torch.int8)), 5)
-    terms, _ = kernels.row_sums.terms_of(sums)
+    terms, _ = kernels.row_sums.terms_of(sums, kernels.table_of(sums.values))
     assert doubles(terms.run_sums.data).ravel().tolist() == [64] * 140 + [4096] * 2
 
 
@@ -66,6 +67,33 @@ def test_long_bags_are_summed_in_runs(reduce):
     result = tlo.embedding_bag(table, ids, torch.tensor([0, 70, 2900]), reduce=reduce)
     bags = np.split(doubles(table)[ids.cpu().numpy()], [70, 2900])
     assert_array_equal(doubles(result), [getattr(bag, reduce)(0) for bag in bags])
+
+
+@pytest.mark.parametrize("rows", [0, 2])
+def test_matrices_of_frequent_and_missing_ids_in_a_graph(rows, many_levels, fresh_compiler):
+    """A graph has room for one sum per row, so the group of the missing ids is cut off."""
+    table, x, upstream = (
+        oracles.small_integers(shape, torch.float32) for shape in [(rows, 3, 5), (300, 5), (300, 3)]
+    )
+    ids = torch.randint(3, (300,))
+
+    def product(table):
+        return tlo.einsum("bij,bj->bi", tlo.Rows(table, ids, out_of_range="zero"), x)
+
+    torch.compile(product, backend="aot_eager")(table.requires_grad_()).backward(upstream)
+    expected = np.zeros((3, 3, 5))
+    np.add.at(expected, ids.cpu().numpy(), doubles(upstream[:, :, None] * x[:, None]))
+    assert_array_equal(doubles(table.grad), expected[:rows])
+
+
+@pytest.mark.parametrize(
+    "equation, rank", [("bij,bj->bi", 1), ("bji,bj->bi", 1), ("bij,bij->b", 2), ("bij,bij->bij", 2)]
+)
+def test_fused_rows_larger_than_a_tile(equation, rank):
+    table, ids = oracles.small_integers((3, 130, 130), torch.bfloat16), torch.tensor([2, 0])
+    x = oracles.small_integers((2, *[130] * rank), torch.float32)
+    expected = np.einsum(equation, doubles(table[ids]), doubles(x))
+    assert_array_equal(doubles(tlo.einsum(equation, tlo.Rows(table, ids), x)), expected)
 
 
 def test_padded_sums_trim_to_the_rows_that_were_named(kernels):
@@ -109,6 +137,10 @@ def test_addresses_are_64_bit(row_stride):
     assert tlo.embedding_lookup(table, ids).tolist() == [[last]]
     assert tlo.take_along_axis(table.t(), ids).flatten().tolist() == last
     assert tlo.embedding_bag(table, ids, reduce="sum").tolist() == [last]
+    ones, last_row = torch.ones(1, 4), tlo.Rows(table, ids[0])
+    assert tlo.einsum("bd,bd->b", ones, last_row).item() == sum(last)
+    matrices = tlo.Rows(table.view(rows, 2, 2), ids[0])
+    assert tlo.einsum("bij,bj->bi", matrices, ones[:, :2]).sum().item() == sum(last)
     scores = tlo.log_softmax_take(table, torch.zeros(rows, dtype=torch.int8))
     assert_close(scores, table.float().log_softmax(1)[:, 0])
     sums = RowSums.of_rows(ids[0].long(), torch.ones(1, 4))
@@ -122,7 +154,8 @@ def test_a_training_step_never_reads_from_the_device(policy):
     bags = tlo.nn.EmbeddingBagCollection([5, 9], 4, mode="mean", padding_idx=0, **options)
     words = tlo.nn.Embedding(7, 4, dtype=torch.bfloat16, scale_grad_by_freq=True, **options)
     dense = torch.nn.Parameter(torch.randn(6, 4))
-    optimizer = tlo.optim.SGD([bags.weight, words.weight, dense], momentum=0.9)
+    matrices = torch.nn.Parameter(torch.randn(5, 3, 4))
+    optimizer = tlo.optim.SGD([bags.weight, words.weight, dense, matrices], momentum=0.9)
     ids, offsets = torch.randint(-3, 12, (10,)), torch.tensor([0, 3, 3, 8])
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         for _ in range(2):
@@ -131,6 +164,8 @@ def test_a_training_step_never_reads_from_the_device(policy):
                 words(ids),
                 tlo.embedding_bag(dense, ids.view(2, 5), reduce="max", out_of_range=policy),
                 tlo.take_along_axis(dense, ids.view(-1, 1), 0, out_of_range=policy),
+                tlo.einsum("bd,bd->b", *[tlo.Rows(bags.weight, ids, **options)] * 2),
+                tlo.einsum("bij,bj->bi", tlo.Rows(matrices, ids[:6], **options), dense),
             ]
             sum(result.sum() for result in results).backward()
         bags.weight.grad.mul_(0.5)

@@ -13,6 +13,7 @@ import torch_lookup_ops as tlo
 
 from ..harness import Call, Case
 from ..workloads import DISTRIBUTIONS, Batches, around, compiled, draw_ids, short, with_backward
+from . import rows as cpu_rows
 from .log_softmax import as_loss, gathered
 from .training import step
 
@@ -111,6 +112,21 @@ def collection_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
             yield collection_case(setting, rng, length, spread)
 
 
+def rows_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
+    """The CPU's workloads, with backward, on batches that fill a GPU."""
+
+    def on_device(make: Callable[..., Any], *args: Any) -> Any:
+        with torch.device(setting.device):
+            return make(*args)
+
+    for name, equation, sizes, rows, spread in cpu_rows.WORKLOADS:
+        sizes = sizes | {"b": setting.size(rng, 4 * sizes["b"])}
+        rows = [setting.size(rng, count) for count in rows]
+        case = on_device(cpu_rows.case, name, equation, sizes, rows, spread, "rows")
+        peers = {peer: functools.partial(on_device, make) for peer, make in case.peers.items()}
+        yield Case(case.name, case.ours, peers)
+
+
 def labels_case(setting: Setting, logits: Tensor) -> Case:
     labels = torch.randint(logits.shape[1], logits.shape[:1], device=setting.device)
     upstream = setting.floats(len(labels))
@@ -129,7 +145,7 @@ def labels_case(setting: Setting, logits: Tensor) -> Case:
     )
 
 
-def fused_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
+def labels_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
     for dtype in (torch.float32, torch.bfloat16):
         shape = setting.size(rng, 4096), 16 * setting.size(rng, 6000)
         yield labels_case(setting, setting.floats(*shape, dtype=dtype).requires_grad_())
@@ -139,7 +155,8 @@ CASES = {
     "gpu-lookup": lookup_cases,
     "gpu-step": step_cases,
     "gpu-collection": collection_cases,
-    "gpu-fused": fused_cases,
+    "gpu-rows": rows_cases,
+    "gpu-log-softmax": labels_cases,
 }
 SUITES = {
     name: functools.partial(cases, Setting())

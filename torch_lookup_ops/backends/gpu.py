@@ -16,8 +16,11 @@ _OLDEST_TRITON = "3.6"
 _OLDEST_NVIDIA = (8, 0)
 
 
-def _is_wanted() -> bool:
-    return os.environ.get("TLO_TRITON") != "0" and importlib.util.find_spec("triton") is not None
+def _absence() -> str | None:
+    """Why Triton is not even tried. This is the user's choice, and needs no warning."""
+    if os.environ.get("TLO_TRITON") == "0":
+        return "TLO_TRITON is 0"
+    return None if importlib.util.find_spec("triton") else "Triton is not installed"
 
 
 def _obstacle() -> str | None:
@@ -39,7 +42,7 @@ def _obstacle() -> str | None:
 
 
 def load() -> Backend:
-    if not _is_wanted():
+    if _absence():
         return portable
     if obstacle := _obstacle():
         warnings.warn(
@@ -55,7 +58,6 @@ def describe() -> str:
     if not torch.cuda.is_available():
         return "no GPU found"
     name = torch.cuda.get_device_name()
-    obstacle = _obstacle() if _is_wanted() else "Triton is not installed, or TLO_TRITON is 0"
-    if obstacle:
-        return f"{name}, plain torch ({obstacle})"
+    if reason := _absence() or _obstacle():
+        return f"{name}, plain torch ({reason})"
     return f"{name}, Triton {importlib.import_module('triton').__version__} kernels"

@@ -1,19 +1,20 @@
-"""The sum and the maximum of each bag, and each entry's product with its bag's vector."""
+"""The sum and the maximum of each bag."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import Bags, accumulator_of
+from ..coding import Coding
+from ..types import Bags, Factor, accumulator_of
 from .grouping import check_ids
 from .launch import blocks, launch
-from .layouts import block_of, tile_of
+from .layouts import tile_of
 from .numbers import divided
 from .pooling import RUN, Terms, Tile, sum_segments, weighted_rows, with_run_sums
-from .resolve import PADDING, ids_of, require_accepted, rows_of
-from .segments import bounds_of, segment_of, segments_of
-from .tables import Codes, Table, cells_of, read_rows, table_of, write_rows
+from .resolve import PADDING, ids_of, require_accepted
+from .segments import bounds_of, segments_of
+from .tables import Codes, Table, cells_of, codes_of, stored_rows, table_of, write_rows
 
 _NO_ENTRY = tl.constexpr(2**63 - 1)
 
@@ -50,7 +51,7 @@ def _sum_bags(
     write_rows(result, tl.where(exists, bags, -1)[:, None], columns[None, :], sums)
 
 
-def sum_terms(terms: Terms, mean: bool, dtype: torch.dtype) -> Tensor:
+def _sum_terms(terms: Terms, mean: bool, dtype: torch.dtype) -> Tensor:
     count, width, length = terms.segments.total, terms.table.width, _mean_length(terms)
     result = terms.table.data.new_empty((count, width), dtype=dtype)
     # Run sums cost a launch, and do not count padding.
@@ -59,7 +60,7 @@ def sum_terms(terms: Terms, mean: bool, dtype: torch.dtype) -> Tensor:
     tile = Tile.of(width, length)
     programs = tile.programs(count, width)
     launch(_sum_bags, programs, result.device, terms, table_of(result), mean, **tile.options)
-    require_accepted(terms.ids)
+    require_accepted(terms.ids.verdict)
     return result
 
 
@@ -100,54 +101,42 @@ def _max_bags(
         tl.store(cells, tl.where(place == _NO_ENTRY, -1, place), mask=stored)
 
 
-def max_terms(terms: Terms, with_winners: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _max_terms(terms: Terms, with_winners: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     count, width = terms.segments.total, terms.table.width
     result = terms.table.data.new_empty((count, width), dtype=dtype)
     winners = result.new_empty((count if with_winners else 0, width), dtype=torch.int64)
     tile = Tile.of(width, _mean_length(terms))
     results = table_of(result), table_of(winners) if with_winners else None
     launch(_max_bags, tile.programs(count, width), result.device, terms, *results, **tile.options)
-    require_accepted(terms.ids)
+    require_accepted(terms.ids.verdict)
     return result, winners
 
 
-@triton.jit
-def _dot_entries(
-    terms: Terms, vectors: Table, result: tl.tensor, ENTRIES: tl.constexpr, COLUMNS: tl.constexpr
-) -> None:
-    entries = block_of(tl.program_id(0), ENTRIES)
-    exists = entries < terms.segments.entries
-    rows = rows_of(terms.ids, entries, exists)[:, None]
-    bags = tl.where(rows >= 0, segment_of(terms.segments, entries)[:, None], -1)
-    products = tl.full((ENTRIES, COLUMNS), 0, terms.table.accumulator)
-    done = tl.full((), 0, tl.int64)
-    while done < vectors.width:
-        columns = done + tl.arange(0, COLUMNS)[None, :]
-        factors = read_rows(vectors, bags, columns).to(products.dtype)
-        products += read_rows(terms.table, rows, columns) * factors
-        done += COLUMNS
-    tl.store(result + entries, tl.sum(products, 1), mask=exists)
-
-
-def dot_terms(terms: Terms, vectors: Tensor) -> Tensor:
-    entries, tile = terms.segments.entries, Tile.of(terms.table.width, 1)
-    result = vectors.new_empty(entries, dtype=accumulator_of(terms.table.data.dtype))
-    arguments = terms, table_of(vectors), result, tile.segments, tile.columns
-    programs, warps = blocks(entries, tile.segments), tile.options["num_warps"]
-    launch(_dot_entries, programs, result.device, *arguments, num_warps=warps)
-    require_accepted(terms.ids)
-    return result
-
-
 def bag_sum(table: Tensor, weights: Tensor | None, mean: bool, bags: Bags) -> Tensor:
-    return sum_terms(bag_terms(table_of(table), weights, bags), mean, table.dtype)
+    return _sum_terms(bag_terms(table_of(table), weights, bags), mean, table.dtype)
 
 
 def bag_max(
     table: Tensor, weights: Tensor | None, with_winners: bool, bags: Bags
 ) -> tuple[Tensor, Tensor]:
-    return max_terms(bag_terms(table_of(table), weights, bags), with_winners, table.dtype)
+    return _max_terms(bag_terms(table_of(table), weights, bags), with_winners, table.dtype)
 
 
-def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
-    return dot_terms(bag_terms(table_of(table), None, bags), vectors)
+def quantized_sum(
+    packed: Tensor, coding: Coding, weights: Tensor | None, mean: bool, bags: Bags
+) -> Tensor:
+    return _sum_terms(bag_terms(codes_of(packed, coding), weights, bags), mean, coding.dtype)
+
+
+def quantized_max(
+    packed: Tensor, coding: Coding, weights: Tensor | None, with_winners: bool, bags: Bags
+) -> tuple[Tensor, Tensor]:
+    return _max_terms(
+        bag_terms(codes_of(packed, coding), weights, bags), with_winners, coding.dtype
+    )
+
+
+def weighted_sums(factor: Factor, weights: Tensor | None) -> Tensor:
+    table, ids, row_offset, policy, coding = factor
+    terms = bag_terms(stored_rows(table, coding), weights, Bags(ids, None, row_offset, policy))
+    return _sum_terms(terms, False, accumulator_of(table.dtype))

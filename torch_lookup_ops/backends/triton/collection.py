@@ -57,5 +57,5 @@ def stack_ids(bags: Bags, sizes: Sequence[int]) -> Tensor:
     result = torch.empty(bags.ids.shape, dtype=torch.int64, device=device)
     programs = blocks(segments.entries, _BLOCK)
     launch(_stack, programs, device, ids, segments, first_rows, len(sizes), result, _BLOCK)
-    require_accepted(ids)
+    require_accepted(ids.verdict)
     return result

@@ -50,7 +50,7 @@ def check_ids(ids: Ids, count: int) -> None:
     if ids.verdict is not None:
         programs, device = blocks(count, _BLOCK), ids.data.device
         launch(_write_keys, programs, device, ids, count, None, *Targets(None), _BLOCK)
-        require_accepted(ids)
+        require_accepted(ids.verdict)
 
 
 @triton.jit
@@ -117,7 +117,7 @@ def group_entries(
     inputs = keys, order, changes, targets.rows, segments, weights, slots
     outputs = rows, starts, sources, sorted_weights
     launch(_write_groups, blocks(count + 1, _BLOCK), device, *inputs, *outputs, _BLOCK)
-    require_accepted(ids)
+    require_accepted(ids.verdict)
     return RowSums(*outputs, values, padded=True)
 
 

@@ -74,6 +74,6 @@ def block_of(number: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def tile_of(width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's rows and columns of a matrix. Neighbouring programs share rows."""
-    across = (width + COLUMNS - 1) // COLUMNS
+    across = (width - 1) // COLUMNS + 1  # The usual sum could overflow an int32 width.
     program = tl.program_id(0)
     return block_of(program // across, ROWS), block_of(program % across, COLUMNS)

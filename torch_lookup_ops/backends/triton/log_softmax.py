@@ -136,7 +136,7 @@ def log_softmax_take(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     norms = logits.new_empty((*logits.shape[:-1], 2), dtype=dtype)
     arguments = ids, 1 / labels.temperature, result, norms, torch.finfo(dtype).min
     _launch_by_position(_log_probabilities, _scores_of(logits), indices.shape[-1], *arguments)
-    require_accepted(ids)
+    require_accepted(ids.verdict)
     return result, norms
 
 

@@ -16,7 +16,7 @@ from .layouts import tile_of
 from .numbers import widened
 from .resolve import PADDING, Ids, rows_of
 from .segments import Segments, bounds_of, segment_of
-from .tables import Codes, Table, read_rows, table_of, write_rows
+from .tables import Codes, Outers, Table, read_rows, table_of, write_rows
 
 RUN = tl.constexpr(64)
 # The most items that one program may have to add on the top level.
@@ -32,7 +32,7 @@ _TILE_COLUMNS = 256
 class Terms(NamedTuple):
     """Entry e stands for weights[e] * table[ids[e]]. `run_sums` stacks so many `levels`."""
 
-    table: Table | Codes
+    table: Table | Codes | Outers
     ids: Ids
     weights: Any
     segments: Segments
@@ -59,12 +59,16 @@ class Tile(NamedTuple):
         return blocks(count, self.segments) * blocks(width, self.columns)
 
     @property
+    def warps(self) -> int:
+        return _WARPS * max(self.columns // _TILE_COLUMNS, 1)
+
+    @property
     def options(self) -> dict[str, int]:
         return {
             "SEGMENTS": self.segments,
             "ENTRIES": self.entries,
             "COLUMNS": self.columns,
-            "num_warps": _WARPS * max(self.columns // _TILE_COLUMNS, 1),
+            "num_warps": self.warps,
         }
 
 

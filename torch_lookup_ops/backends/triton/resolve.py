@@ -28,9 +28,19 @@ class Ids(NamedTuple):
     counts_from_end: tl.constexpr
 
 
-def ids_of(bags: Bags, size: int, layout: Layout | None = None, from_end: bool = False) -> Ids:
+def ids_of(
+    bags: Bags,
+    size: int,
+    layout: Layout | None = None,
+    from_end: bool = False,
+    verdict: Tensor | None = None,
+) -> Ids:
+    """Ids that share a `verdict` cost one wait for the device between them."""
     data, policy = bags.ids.resolve_neg(), bags.out_of_range
-    verdict = new_verdict(data.device) if indexing.can_refuse(size, policy) else None
+    if not indexing.can_refuse(size, policy):
+        verdict = None
+    elif verdict is None:
+        verdict = new_verdict(data.device)
     return Ids(
         data,
         layout or layout_of(data),
@@ -49,9 +59,9 @@ def resolved_ids(rows: Tensor) -> Ids:
     return Ids(rows, layout, None, None, None, None, constant("resolved"), constant(False))
 
 
-def require_accepted(ids: Ids) -> None:
-    if ids.verdict is not None:
-        enforce(ids.verdict, IndexError, "an index is out of range")
+def require_accepted(verdict: Tensor | None) -> None:
+    if verdict is not None:
+        enforce(verdict, IndexError, "an index is out of range")
 
 
 @triton.jit

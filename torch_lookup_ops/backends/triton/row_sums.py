@@ -11,17 +11,17 @@ from .layouts import tile_of
 from .pooling import Terms, Tile, sum_segments, with_run_sums
 from .resolve import resolved_ids
 from .segments import Segments, bounds_of
-from .tables import Table, table_of, write_rows
+from .tables import Outers, Table, outers_of, table_of, write_rows
 
 
-def terms_of(sums: RowSums) -> tuple[Terms, int]:
+def terms_of(sums: RowSums, values: Table | Outers) -> tuple[Terms, int]:
     """The terms of the sums, and the length of a group that a program should be ready for."""
     entries = sums.sources.shape[0]
     segments = Segments(sums.starts, None, sums.rows.shape[0], entries)
     weights = None if sums.weights is None else sums.weights.contiguous()
-    terms = Terms(table_of(sums.values), resolved_ids(sums.sources), weights, segments)
+    terms = Terms(values, resolved_ids(sums.sources), weights, segments)
     # RowSums.of_rows has one entry in each group, and its sources are a view of its starts.
-    if entries == 0 or sums.sources.data_ptr() == sums.starts.data_ptr():
+    if entries == 0 or segments.total == 0 or sums.sources.data_ptr() == sums.starts.data_ptr():
         return terms, 1
     return with_run_sums(terms, entries), max(entries // segments.total, 4)
 
@@ -52,18 +52,22 @@ def _sum_groups(
     write_rows(result, targets[:, None], columns[None, :], sums)
 
 
-def _sum_into(result: Tensor, sums: RowSums, compact: bool) -> Tensor:
-    terms, length = terms_of(sums)
-    tile = Tile.of(result.shape[1], length)
-    programs = tile.programs(sums.rows.shape[0], result.shape[1])
-    arguments = terms, sums.rows.contiguous(), table_of(result), compact
+def _sum_into(result: Tensor, sums: RowSums, values: Table | Outers, compact: bool) -> Tensor:
+    terms, length = terms_of(sums, values)
+    tile = Tile.of(values.width, length)
+    programs = tile.programs(sums.rows.shape[0], values.width)
+    arguments = terms, sums.rows.contiguous(), table_of(result.flatten(1)), compact
     launch(_sum_groups, programs, result.device, *arguments, **tile.options)
     return result
 
 
+def _one_per_group(sums: RowSums, *shape: int) -> Tensor:
+    dtype = accumulator_of(sums.values.dtype)
+    return sums.values.new_empty((sums.rows.shape[0], *shape), dtype=dtype)
+
+
 def sums_compact(sums: RowSums) -> Tensor:
-    shape, values = (sums.rows.shape[0], sums.values.shape[1]), sums.values
-    return _sum_into(values.new_empty(shape, dtype=accumulator_of(values.dtype)), sums, True)
+    return _sum_into(_one_per_group(sums, sums.values.shape[1]), sums, table_of(sums.values), True)
 
 
 def sums_norm(sums: RowSums) -> Tensor:
@@ -71,4 +75,10 @@ def sums_norm(sums: RowSums) -> Tensor:
 
 
 def sums_dense(sums: RowSums, rows: int, dtype: torch.dtype) -> Tensor:
-    return _sum_into(sums.values.new_zeros((rows, sums.values.shape[1]), dtype=dtype), sums, False)
+    result = sums.values.new_zeros((rows, sums.values.shape[1]), dtype=dtype)
+    return _sum_into(result, sums, table_of(sums.values), False)
+
+
+def outer_sums(left: Tensor, groups: RowSums) -> Tensor:
+    result = _one_per_group(groups, left.shape[1], groups.values.shape[1])
+    return _sum_into(result, groups, outers_of(left, groups.values), True)

@@ -67,10 +67,12 @@ def segment_of(segments: Segments, entries: tl.tensor) -> tl.tensor:
         first = entries // segments.length
     else:
         first = tl.full(entries.shape, 0, tl.int64)
-        candidates = tl.cast(segments.total, tl.int64)
-        while candidates > 1:
-            half = candidates // 2
-            middle = first + half
-            first = tl.where(tl.load(segments.starts + middle) <= entries, middle, first)
-            candidates -= half
+        # Triton 3.6 fails on a loop that it can prove never runs, as for the constant 1.
+        if segments.total > 1:
+            candidates = tl.cast(segments.total, tl.int64)
+            while candidates > 1:
+                half = candidates // 2
+                middle = first + half
+                first = tl.where(tl.load(segments.starts + middle) <= entries, middle, first)
+                candidates -= half
     return first

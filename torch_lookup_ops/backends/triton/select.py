@@ -150,7 +150,7 @@ def _gather(
         *(_as_bits(result), copy.runs, copy.width, copy.vector, runs, columns),
     )
     if out is None:
-        require_accepted(ids)
+        require_accepted(ids.verdict)
     return result
 
 

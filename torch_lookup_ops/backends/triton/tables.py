@@ -1,4 +1,4 @@
-"""Reads rows of a float or quantized table as floats, and writes the rows of a result."""
+"""Reads rows of floats, codes or outer products as floats, and writes the rows of a result."""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from .launch import constant
 from .layouts import multiple, vector_length
 from .numbers import rounded, widened
 
+_FLOATS, _CODES, _OUTERS = map(tl.constexpr, range(3))
 _ACCUMULATORS = {torch.float32: tl.constexpr(tl.float32), torch.float64: tl.constexpr(tl.float64)}
 
 
@@ -25,6 +26,7 @@ class Table(NamedTuple):
     width: Any
     vector: tl.constexpr
     accumulator: tl.constexpr
+    kind: tl.constexpr = _FLOATS
 
 
 def table_of(matrix: Tensor) -> Table:
@@ -45,7 +47,8 @@ class Codes(NamedTuple):
     bits: tl.constexpr
     bias: tl.constexpr
     group_size: tl.constexpr  # 0 where a row is one group.
-    accumulator: tl.constexpr
+    accumulator: tl.constexpr = _ACCUMULATORS[torch.float32]
+    kind: tl.constexpr = _CODES
 
 
 def codes_of(packed: Tensor, coding: Coding) -> Codes:
@@ -60,8 +63,31 @@ def codes_of(packed: Tensor, coding: Coding) -> Codes:
         constant(coding.bits),
         constant(coding.bias),
         constant(coding.group_size if coding.groups > 1 else 0),
-        _ACCUMULATORS[torch.float32],
     )
+
+
+def stored_rows(data: Tensor, coding: Coding | None) -> Table | Codes:
+    return table_of(data) if coding is None else codes_of(data, coding)
+
+
+class Outers(NamedTuple):
+    """Row r is the outer product of left[r] and right[r], flattened. It is never stored."""
+
+    left: Table
+    right: Table
+    width: Any
+    accumulator: tl.constexpr
+    kind: tl.constexpr = _OUTERS
+
+    @property
+    def data(self) -> Tensor:
+        """For the device and the dtype of results."""
+        return self.right.data
+
+
+def outers_of(left: Tensor, right: Tensor) -> Outers:
+    tables = table_of(left), table_of(right)
+    return Outers(*tables, left.shape[1] * right.shape[1], tables[1].accumulator)
 
 
 @triton.jit
@@ -91,13 +117,23 @@ def cells_of(table: Table, rows: tl.tensor, columns: tl.tensor) -> tuple[tl.tens
 
 
 @triton.jit
+def _loaded(table: Table, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    cells, mask = cells_of(table, rows, columns)
+    return widened(tl.load(cells, mask=mask, other=0.0))
+
+
+@triton.jit
 def read_rows(table: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """In the accumulator dtype, with zeros for a negative row and past the last column."""
-    if table.data.dtype.element_ty == tl.uint8:
+    if table.kind == _CODES:
         values = _decoded(table, rows, columns)
+    elif table.kind == _OUTERS:
+        rows = tl.where(columns < multiple(table.width, table.right.vector), rows, -1)
+        width = multiple(table.right.width, table.right.vector)
+        left = _loaded(table.left, rows, columns // width).to(table.accumulator)
+        values = left * _loaded(table.right, rows, columns % width)
     else:
-        cells, mask = cells_of(table, rows, columns)
-        values = widened(tl.load(cells, mask=mask, other=0.0))
+        values = _loaded(table, rows, columns)
     return values
 
 

@@ -70,9 +70,11 @@ def _gradient(
     DECAYS: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """A tile of the gradient, and of the weights."""
+    """A tile of the gradient, and of the weights. Callers read their state before this."""
     weights = read_rows(table, rows, columns[None, :])
     sums, _ = sum_segments(terms, begin, end, columns, ENTRIES)
+    # Several warps may read the same weight or state, and one of them overwrites it.
+    tl.debug_barrier()
     gradient = settings.sign * sums.to(weights.dtype)
     if DECAYS:
         gradient += settings.weight_decay * weights
@@ -105,8 +107,6 @@ def _update_elements(
     if third_state is not None:
         largest = read_rows(third_state, rows, columns)
     step, weights = _gradient(terms, begin, end, table, rows, numbers, settings, DECAYS, ENTRIES)
-    # In a small tile several warps read the same element, and one of them overwrites it.
-    tl.debug_barrier()
 
     if RULE == "ADAMW":
         first = settings.beta1 * first + settings.gain * step
@@ -156,8 +156,6 @@ def _update_rowwise(
             added += more * more
             done += COLUMNS
     squares += divided(tl.sum(added, 1, keep_dims=True), table.width)
-    # Every warp has read the state, and one of them overwrites it.
-    tl.debug_barrier()
     write_rows(state, rows, only_column, squares)
     rate = divided(settings.lr, square_root(squares) + settings.eps)
     _write_weights(table, rows, leading[None, :], weights - rate * step, settings.seed)
@@ -243,17 +241,21 @@ def _update_groups(
 
 
 @functools.cache
-def _replay_counter(device: torch.device) -> Tensor:
+def _counters(device: torch.device) -> tuple[Tensor, ...]:
+    """Made by the warm-up step, outside any graph."""
     with torch.inference_mode(False):
-        return torch.zeros((), dtype=torch.int64, device=device)
+        return tuple(torch.zeros((), dtype=torch.int64, device=device) for _ in range(2))
 
 
 def _replays(table: Tensor) -> Tensor | None:
-    """A CUDA graph replays its seed, so a counter on the device has to vary the rounding."""
+    """A CUDA graph replays its seed, so a counter on the device has to vary the rounding.
+
+    Eager steps pass a zero in its place, so that they compile the kernel that a capture needs.
+    """
     if table.element_size() > 2:
         return None
-    counter = _replay_counter(table.device)  # Made by the warm-up step, outside the graph.
-    return counter.add_(1) if is_capturing(table.device) else None
+    zero, counter = _counters(table.device)
+    return counter.add_(1) if is_capturing(table.device) else zero
 
 
 def _scheduled(update: Update, device: torch.device) -> Tensor | None:
@@ -265,6 +267,12 @@ def _scheduled(update: Update, device: torch.device) -> Tensor | None:
     return torch.cat([zero + value for value in values])
 
 
+def _tile_for(width: int, length: int, rowwise: bool) -> Tile:
+    tile = Tile.of(width, length, _WIDEST_ROW_IN_REGISTERS) if rowwise else Tile.of(width, length)
+    # A whole tile of weights and of each state would not fit the registers.
+    return tile._replace(segments=tile.segments // 2) if tile.entries == 1 else tile
+
+
 def sums_update(sums: RowSums, table: Tensor, states: Sequence[Tensor], update: Update) -> None:
     if table.dim() != 2 and not all(tensor.is_contiguous() for tensor in (table, *states)):
         return portable.update_copied_rows(sums.trimmed(), table, states, update, sums_update)
@@ -274,13 +282,11 @@ def sums_update(sums: RowSums, table: Tensor, states: Sequence[Tensor], update: 
         table_of(tensor if tensor.dim() == 2 else tensor.view(table.shape[0], -1))
         for tensor in (table, *states)
     )
-    (terms, length), count, width = terms_of(sums), sums.rows.shape[0], weights.width
-    if update.rule == Rule.ROWWISE_ADAGRAD:
-        tile = Tile.of(width, length, _WIDEST_ROW_IN_REGISTERS)
-        programs = blocks(count, tile.segments)
-    else:
-        tile = Tile.of(width, length)
-        programs = tile.programs(count, width)
+    terms, length = terms_of(sums, table_of(sums.values))
+    count, width = sums.rows.shape[0], weights.width
+    rowwise = update.rule == Rule.ROWWISE_ADAGRAD
+    tile = _tile_for(width, length, rowwise)
+    programs = blocks(count, tile.segments) if rowwise else tile.programs(count, width)
     numbers = [0.0 if isinstance(value, Tensor) else float(value) for value in update[1:8]]
     launch(
         _update_groups,
@@ -292,6 +298,6 @@ def sums_update(sums: RowSums, table: Tensor, states: Sequence[Tensor], update: 
         RULE=update.rule.name,
         DECAYS=update.rule != Rule.ADAMW and update.weight_decay != 0,
         NESTEROV=bool(update.nesterov),
-        WIDE=update.rule == Rule.ROWWISE_ADAGRAD and width > tile.columns,
+        WIDE=rowwise and width > tile.columns,
         **tile.options,
     )
