@@ -148,6 +148,16 @@ def test_copies_and_stored_models(bits):
         assert_close(twin(IDS), model(IDS))
 
 
+def test_code_that_reads_the_weight_compiles(fresh_compiler):
+    words = tlo.convert(nn.Embedding(10, 8), bits=8)
+
+    def read(weight):
+        return (2 * weight).sum(0) + weight[:3, :].unsqueeze(0) + weight.to(torch.half)[IDS]
+
+    compiled = torch.compile(lambda: read(words.weight), fullgraph=True, backend="aot_eager")
+    assert_close(compiled(), read(words.weight.dequantize()))
+
+
 def test_compiled(fresh_compiler):
     model = tlo.convert(Model(), bits=4)
     assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(IDS), model(IDS))

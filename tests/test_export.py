@@ -80,6 +80,7 @@ class Quantized(torch.nn.Module):
         self.words, self.head = torch.nn.Embedding(10, 7), torch.nn.Linear(7, 10)
         self.head.weight = self.words.weight
         self.bag = torch.nn.EmbeddingBag(10, 7, padding_idx=2)
+        self.collection = tlo.nn.EmbeddingBagCollection([10, 12], 7)
         tlo.convert(self, bits=4, group_size=3)
         codes = torch.randint(-8, 8, (10, 2, 3), dtype=torch.int8)
         scale = torch.randn(10) * 10.0 ** torch.linspace(-40, 30, 10)
@@ -88,7 +89,8 @@ class Quantized(torch.nn.Module):
     def forward(self, ids, flat, offsets, weights):
         return [
             tlo.embedding_lookup(self.table, ids - 1, out_of_range="zero"),
-            self.head(self.words(ids)),
+            self.head(self.words(ids) + self.bag.weight[:4] / 2),
+            self.collection(ids.view(-1, 2, 2)),
             self.bag(flat, offsets, weights),
             tlo.embedding_bag(self.table, ids, reduce="max"),
         ]

@@ -28,6 +28,7 @@ SENTENCES = [
     "He scored twice in the second half of the match.",
 ]
 LOADERS = {GPT2: transformers.AutoModelForCausalLM, MINILM: transformers.AutoModel}
+transformers.logging.disable_progress_bar()
 
 
 def load(name):
@@ -91,31 +92,58 @@ def test_saving_a_quantized_model(name, tmp_path):
         assert generated(twin, tokenizer) == generated(model, tokenizer)
 
 
+def test_three_modules_that_share_a_quantized_table(tmp_path):
+    config = transformers.T5Config(vocab_size=50, d_model=16, d_ff=16, num_layers=1, num_heads=2)
+    floats, twin = (transformers.T5ForConditionalGeneration(config).eval() for _ in range(2))
+    model = tlo.convert(copy.deepcopy(floats), bits=8)
+    model.save_pretrained(tmp_path)
+    safetensors.torch.load_model(tlo.convert(twin, bits=8), tmp_path / "model.safetensors")
+    ids = torch.tensor([[5, 49, 0]])
+    results = [each(ids, decoder_input_ids=ids).logits for each in (twin, model, floats)]
+    assert_close(*results[:2], rtol=0, atol=0)
+    assert (results[1] - results[2]).norm() < 0.02 * results[2].norm()
+
+
 @torch.no_grad()
-@pytest.mark.parametrize("bits", [8, 4])
-def test_perplexity(bits):
-    model, tokenizer = load(GPT2)
+def perplexity(model, tokenizer):
     path = os.environ.get("TLO_TEXT")
     text = Path(path).read_text(encoding="utf-8-sig")[:16_000] if path else " ".join(SENTENCES)
     ids = tokenizer(text, return_tensors="pt", verbose=False).input_ids
+    windows = [window for window in ids.split(512, 1) if window.numel() > 1]
+    scores = [tlo.log_softmax_take(model(w).logits[0, :-1], w[0, 1:]) for w in windows]
+    return float(torch.cat(scores).mean().neg().exp())
 
-    def perplexity():
-        windows = [window for window in ids.split(512, 1) if window.numel() > 1]
-        scores = [tlo.log_softmax_take(model(w).logits[0, :-1], w[0, 1:]) for w in windows]
-        return float(torch.cat(scores).mean().neg().exp())
 
-    size, before = megabytes(model), perplexity()
-    tlo.convert(model, bits=bits)
-    after = perplexity()
-    print(f"\n{GPT2}, bits={bits}: {size:.0f} -> {megabytes(model):.0f} MB")
-    print(f"perplexity on {ids.numel()} tokens {before:.2f} -> {after:.2f}")
-    print(tlo.conversion_report(model))
-    assert megabytes(model) < 0.7 * size and after < 1.1 * before
+@pytest.fixture(scope="module")
+def float_perplexity():
+    return perplexity(*load(GPT2))
+
+
+@pytest.mark.parametrize("group_size", [None, 64])
+@pytest.mark.parametrize("bits", [8, 4])
+def test_perplexity(float_perplexity, bits, group_size):
+    model, tokenizer = load(GPT2)
+    size = megabytes(model)
+    after = perplexity(tlo.convert(model, bits=bits, group_size=group_size), tokenizer)
+    print(f"\n{GPT2}, {bits=}, {group_size=}: {size:.1f} -> {megabytes(model):.1f} MB")
+    print(f"perplexity {float_perplexity:.2f} -> {after:.2f}")
+    assert megabytes(model) < 0.7 * size and after < 1.1 * float_perplexity
+
+
+@pytest.mark.parametrize("group_size", [None, 64])
+def test_a_tied_head_needs_8_bits(float_perplexity, group_size):
+    model, tokenizer = load(GPT2)
+    tied = model.lm_head.weight
+    tied.data = tlo.quantize(tied, 4, group_size).dequantize()
+    after = perplexity(model, tokenizer)
+    print(f"\n{GPT2}, with 4 bits in the tied table, {group_size=}: perplexity {after:.2f}")
+    assert after > 1.1 * float_perplexity
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("group_size", [None, 64])
 @pytest.mark.parametrize(("bits", "least"), [(8, 0.9995), (4, 0.98)])
-def test_sentence_similarity(bits, least):
+def test_sentence_similarity(bits, least, group_size):
     model, tokenizer = load(MINILM)
     batch = tokenizer(SENTENCES, padding=True, return_tensors="pt")
 
@@ -124,12 +152,10 @@ def test_sentence_similarity(bits, least):
         return torch.nn.functional.normalize(pooled)
 
     size, before = megabytes(model), embed()
-    tlo.convert(model, bits=bits)
+    tlo.convert(model, bits=bits, group_size=group_size)
     after = embed()
-    cosine, change = (
-        (before * after).sum(1).min(),
-        (before @ before.T - after @ after.T).abs().max(),
-    )
-    print(f"\n{MINILM}, bits={bits}: {size:.0f} -> {megabytes(model):.0f} MB")
+    cosine = (before * after).sum(1).min()
+    change = (before @ before.T - after @ after.T).abs().max()
+    print(f"\n{MINILM}, {bits=}, {group_size=}: {size:.1f} -> {megabytes(model):.1f} MB")
     print(f"least cosine to the original {cosine:.5f}, largest change in a similarity {change:.4f}")
     assert megabytes(model) < 0.65 * size and cosine > least

@@ -19,7 +19,7 @@ from benchmarks.ranks import RankError, Ranks
 from examples import sharded_training
 from torch_lookup_ops import _compat
 from torch_lookup_ops.distributed import ShardedEmbedding, load_checkpoint, save_checkpoint
-from torch_lookup_ops.distributed.exchange import _group_of
+from torch_lookup_ops.distributed.channel import channel_of
 
 
 def build(name, dtype=torch.float32, wrap=DDP):
@@ -108,6 +108,50 @@ def test_a_resumed_run_is_the_uninterrupted_one(world, tmp_path):
         load_checkpoint(tmp_path, *first, step=1)
 
 
+def test_what_does_not_match_is_refused_before_anything_changes(world, tmp_path):
+    model, optimizer = build("AdamW")
+    with pytest.raises(RuntimeError, match="same step"):
+        save_checkpoint(tmp_path, dist.get_rank(), model)
+    save_checkpoint(tmp_path, 0, model)
+    train(model, optimizer, [0])
+    save_checkpoint(tmp_path, 1, model, optimizer)
+    train(model, optimizer, [1])
+    before = contents(model, optimizer)
+    with pytest.raises(RuntimeError, match="same step"):
+        load_checkpoint(tmp_path, model, step=dist.get_rank())
+    with pytest.raises(ValueError, match="without an optimizer"):
+        load_checkpoint(tmp_path, model, optimizer, step=0)
+    with pytest.raises(ValueError, match=r"groups hold \[\['table.weight', 'head.weight'"):
+        load_checkpoint(tmp_path, model, OPTIMIZERS["AdamW"](list(model.parameters())[::-1]))
+    with pytest.raises(ValueError, match=r"has \['head.bias', 'head.weight'\]"):
+        load_checkpoint(tmp_path, torch.nn.ModuleDict({"table": model.module.table}))
+    with pytest.raises(ValueError, match=r"table.weight has shape \[24, 4\]"):
+        load_checkpoint(tmp_path, Model(ShardedEmbedding(ROWS + 1, DIM)))
+    with pytest.raises(RuntimeError, match="same names"):
+        save_checkpoint(tmp_path, 2, model.module.head if dist.get_rank() else model)
+    assert contents(model, optimizer) == before
+
+
+def test_a_state_dict_must_hold_this_ranks_rows(world, tmp_path):
+    table, full = ShardedEmbedding(6, DIM), torch.randn(6, DIM)
+    for assign in (False, True):
+        table.load_state_dict({"weight": full.neg_()}, assign=assign)
+        assert torch.equal(table(torch.arange(6)), full)
+    torch.save(table.state_dict(), tmp_path / str(dist.get_rank()))
+    dist.barrier()
+    table.load_state_dict(torch.load(tmp_path / str(dist.get_rank())))
+    with pytest.raises(RuntimeError, match="rows of another rank"):
+        table.load_state_dict(torch.load(tmp_path / str((dist.get_rank() + 1) % world)))
+    assert torch.equal(whole(table.weight), full)
+
+
+def test_quantized_modules(tmp_path):
+    first, second = (tlo.convert(Model(torch.nn.Embedding(ROWS, DIM)), bits=8) for _ in range(2))
+    save_checkpoint(tmp_path, 0, first)
+    load_checkpoint(tmp_path, second)
+    assert second(torch.arange(ROWS)) == first(torch.arange(ROWS))
+
+
 def large_table(folder, saves):
     torch.manual_seed(saves)
     table = (ShardedEmbedding if dist.is_initialized() else tlo.nn.Embedding)(3001, 1000)
@@ -157,7 +201,7 @@ def test_a_silent_rank_fails_the_others_at_the_groups_timeout():
 
 def wait_for_a_silent_rank():
     table = ShardedEmbedding(ROWS, DIM)
-    group = _group_of(table.weight)
+    group = channel_of(table.weight.device_mesh).group()
     assert _compat.timeout_of(group, "cpu") == _compat.timeout_of(dist.group.WORLD, "cpu")
     dist.barrier()
     if dist.get_rank() == 0:

@@ -1,5 +1,7 @@
 import copy
+import functools
 import itertools
+from datetime import timedelta
 
 import pytest
 import torch
@@ -91,6 +93,26 @@ def test_batches_of_many_pieces(world, dtype):
         assert_close(whole(module.weight.grad).float(), expected)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.half])
+def test_traffic_is_what_the_docs_say(world, dtype):
+    sent, all_to_all = [], dist.all_to_all_single
+
+    def counted(received, tensor, sizes, sent_sizes, group):
+        rows = sum(sent_sizes) - sent_sizes[dist.get_rank()]
+        sent.append(rows * tensor.shape[1:].numel() * tensor.element_size())
+        all_to_all(received, tensor, sizes, sent_sizes, group)
+
+    table, ids = ShardedEmbeddingBag(100, DIM, dtype=dtype), own(torch.randint(100, (world, 9, 9)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_to_all_single", counted)
+        table(ids).sum().backward()
+    remote = len(set(ids.flatten().tolist()) - set(table.local_rows))
+    formula = remote * (8 + DIM * dtype.itemsize + DIM * 4) + 32 * (world - 1)
+    totals = torch.tensor([sum(sent), formula])
+    dist.all_reduce(totals)
+    assert totals[0] == totals[1] and len(sent) == 5
+
+
 def test_ragged_weighted_and_jagged_bags(world):
     table = ShardedEmbeddingBag(ROWS, DIM, mode="sum", include_last_offset=True)
     full = whole(table.weight).requires_grad_()
@@ -133,6 +155,9 @@ def test_a_seed_gives_one_table_of_distinct_rows_on_any_mesh(world):
     torch.manual_seed(1)
     deferred.to_empty(device="cpu").reset_parameters()
     assert torch.equal(copy.deepcopy(deferred)(torch.arange(1000)), full)
+    table.reset_parameters(functools.partial(torch.nn.init.uniform_, a=2, b=3))
+    full = whole(table.weight)[:-1]
+    assert len(full[:, :4].unique(dim=0)) == 999 and 2 <= full.min() < full.max() <= 3
     with pytest.raises(ValueError, match="the same ranks"):
         DDP(Model(alone))
 
@@ -187,6 +212,22 @@ def test_ranks_may_use_different_dense_layers(world):
     train_both(ddp, copy_weights(model, reference))
 
 
+@pytest.mark.parametrize("world", [3])
+def test_different_dense_layers_on_a_group_of_some_ranks(world):
+    group = dist.new_group([0, 1], timedelta(seconds=60))
+    if dist.get_rank() < 2:
+        mesh = DeviceMesh.from_group(group, "cpu")
+        model = Branches(ShardedEmbedding(ROWS, DIM, mesh=mesh, dtype=torch.float64))
+        reference = copy_weights(model, Branches(tlo.nn.Embedding(ROWS, DIM, dtype=torch.float64)))
+        ddp = DDP(model, process_group=group, find_unused_parameters=True)
+        for step in range(4):
+            ids = [torch.arange(1 + (step + rank) % 2) for rank in range(2)]
+            ddp(own(ids)).backward()
+            joined_backward(reference, ids)
+        assert_close(whole(model.table.weight.grad), reference.table.weight.grad)
+        assert_close(model.early.weight.grad, reference.early.weight.grad)
+
+
 def test_half_precision_has_float32_state_and_rounds_without_bias(world):
     table = ShardedEmbedding(2 * world, 4096, dtype=torch.bfloat16)
     torch.nn.init.ones_(table.weight)
@@ -237,11 +278,26 @@ def test_a_bad_call_on_one_rank_raises_on_all_and_changes_nothing(world):
             bags(bad if is_last else good, torch.tensor([0]))
     with pytest.raises(ValueError, match=where + r"offsets\[1\] is 3"):
         bags(good, torch.tensor([0, 3 if is_last else 1]))
-    with pytest.raises(RuntimeError, match="same tables in the same order"):
-        (bags if is_last else model.table)(good[None])
     assert model.table.weight.grad is None
     assert_same_weights(model, reference, rtol=0, atol=0)
     train_both(ddp, reference)
+
+
+def test_ranks_that_are_out_of_step_all_raise(world):
+    first, second = (ShardedEmbedding(ROWS, DIM) for _ in range(2))
+    ids, is_last = torch.tensor([1, ROWS - 1]), dist.get_rank() == world - 1
+    with pytest.raises(RuntimeError, match=f"rank {world - 1} is in the forward of table"):
+        (second if is_last else first)(ids)
+    for other in (first, second):
+        results = first(ids), other(ids)
+        with pytest.raises(RuntimeError, match=f"rank {world - 1} is in the backward of call"):
+            results[is_last].sum().backward()
+    result = first(ids)
+    with pytest.raises(RuntimeError, match=r"rank 0 is in the backward .* is in the forward"):
+        first(ids) if is_last else result.sum().backward()
+    assert first.weight.grad is second.weight.grad is None
+    first(ids).sum().backward()
+    assert whole(first.weight.grad).sum() == 2 * DIM
 
 
 def test_bad_set_ups_are_explained(world):

@@ -5,10 +5,9 @@ of an optimizer's state by taking a step with dense gradients, and its reader ho
 shard at a time, which is the whole table if one rank saved it.
 """
 
-import dataclasses
 import os
 import warnings
-from collections.abc import Iterator
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -16,55 +15,45 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.metadata import MetadataIndex
-from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.optim import Optimizer
 
-from ..checks import check_int64
+from ..checks import check_int64, check_shape
 from ..shards import empty_like_shards, is_dtensor
+from .blocks import BlockPlanner
 
 _STATE_PATH = ("optimizer", "state")
-_BLOCK_VALUES = 2**20
-_MOST_BLOCKS = 32  # Per shard: planning takes longer with each.
-
-
-class _BlockPlanner(dcp.DefaultSavePlanner):
-    """Saves each shard as several blocks of rows."""
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        self._blocks: dict[MetadataIndex, tuple[MetadataIndex, slice]] = {}
-        plan = super().create_local_plan()
-        items = [block for item in plan.items for block in self._split(item)]
-        self.plan = dataclasses.replace(plan, items=items)
-        return self.plan
-
-    def lookup_object(self, index: MetadataIndex) -> Any:
-        if index not in self._blocks:
-            return super().lookup_object(index)
-        shard, rows = self._blocks[index]
-        return super().lookup_object(shard)[rows]
-
-    def _split(self, item: Any) -> Iterator[dcp.WriteItem]:
-        data = item.tensor_data
-        if item.type == WriteItemType.BYTE_IO or data.chunk.sizes.numel() <= _BLOCK_VALUES:
-            yield item
-            return
-        (first, *other_offsets), (rows, *other_sizes) = data.chunk.offsets, data.chunk.sizes
-        step = -(-rows // min(_MOST_BLOCKS, -(-data.chunk.sizes.numel() // _BLOCK_VALUES)))
-        for start in range(0, rows, step):
-            offsets = torch.Size([first + start, *other_offsets])
-            sizes = torch.Size([min(step, rows - start), *other_sizes])
-            index = MetadataIndex(item.index.fqn, offsets)
-            self._blocks[index] = item.index, slice(start, start + step)
-            block = dataclasses.replace(data, chunk=dcp.ChunkStorageMetadata(offsets, sizes))
-            yield dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=block)
+# What DDP, torch.compile and activation checkpointing put into a parameter's name.
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
 
 def _finished(directory: Path) -> dict[int, Path]:
     """A checkpoint's .metadata appears, by a rename, only after all ranks have written."""
     folders = [file.parent for file in directory.glob("step-*/.metadata")]
     return {int(path.name[5:]): path for path in folders if path.name[5:].isdecimal()}
+
+
+def _check_agreed(op: str, names: list[Any], **facts: Any) -> None:
+    """Ranks that went separate ways from here would hang, or write a checkpoint with holes."""
+    if dist.is_initialized():
+        seen: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(seen, facts | {"hash of names": zlib.crc32(repr(names).encode())})
+        for rank, theirs in enumerate(seen):
+            if theirs != seen[0]:
+                raise RuntimeError(
+                    f"{op}: rank 0 has {seen[0]}, but rank {rank} has {theirs}. All ranks must "
+                    "pass the same step, parameters of the same names, and a directory they share."
+                )
+
+
+def _trained_names(model: nn.Module, optimizer: Optimizer | None) -> list[list[str]]:
+    """The names of each group's parameters. An optimizer's state knows them by position alone."""
+    names = {
+        id(parameter): ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+        for name, parameter in model.named_parameters()
+    }
+    groups = [] if optimizer is None else optimizer.param_groups
+    return [[names.get(id(p), "?") for p in group["params"]] for group in groups]
 
 
 def _run(function: Any, state: dict[str, Any], folder: Path, **options: Any) -> None:
@@ -83,16 +72,19 @@ def save_checkpoint(
 
     It never overwrites a finished checkpoint, so a rank that dies meanwhile cannot damage one.
     """
+    finished = _finished(Path(directory))
+    weights, trained = get_model_state_dict(model), _trained_names(model, optimizer)
+    _check_agreed("save_checkpoint", [sorted(weights), trained], step=step, exists=step in finished)
     check_int64("save_checkpoint", "step", step)
     if step < 0:
         raise ValueError(f"save_checkpoint: step is {step}, but must be at least 0.")
     folder = Path(directory) / f"step-{step}"
-    if step in _finished(Path(directory)):
+    if step in finished:
         raise FileExistsError(f"save_checkpoint: {folder} already holds a checkpoint.")
-    state: dict[str, Any] = {"model": get_model_state_dict(model)}
+    state: dict[str, Any] = {"model": weights}
     if optimizer is not None:
-        state["optimizer"] = optimizer.state_dict()
-    _run(dcp.save, state, folder, planner=_BlockPlanner())
+        state |= {"optimizer": optimizer.state_dict(), "trained": trained}
+    _run(dcp.save, state, folder, planner=BlockPlanner())
     return folder
 
 
@@ -114,11 +106,34 @@ def _room_for_state(optimizer: Optimizer, metadata: Any) -> dict[str, dict[str, 
     for key, path in metadata.planner_data.items():
         if path[:2] == _STATE_PATH:
             number, name = path[2:]
-            if int(number) >= len(parameters):
-                raise ValueError("load_checkpoint: the saved optimizer has more parameters.")
             room = _room_for(metadata.state_dict_metadata[key], name, parameters[int(number)])
             state.setdefault(number, {})[name] = room
     return state
+
+
+def _check_model(weights: dict[str, Any], metadata: Any) -> None:
+    saved = {path[1] for path in metadata.planner_data.values() if path[0] == "model"}
+    if saved != weights.keys():
+        raise ValueError(
+            f"load_checkpoint: only the checkpoint has {sorted(saved - weights.keys())}, and only "
+            f"the model has {sorted(weights.keys() - saved)}."
+        )
+    for name, weight in weights.items():
+        if isinstance(weight, torch.Tensor):
+            shape = metadata.state_dict_metadata[f"model.{name}"].size
+            check_shape("load_checkpoint", f"the model's {name}", weight, shape)
+
+
+def _check_optimizer(names: list[list[str]], metadata: Any, folder: Path) -> None:
+    if "trained" not in metadata.state_dict_metadata:
+        raise ValueError(f"load_checkpoint: {folder} was saved without an optimizer.")
+    saved = {"trained": None}
+    _run(dcp.load, saved, folder)
+    if saved["trained"] != names:
+        raise ValueError(
+            f"load_checkpoint: the saved optimizer's groups hold {saved['trained']}, but this "
+            f"one's hold {names}."
+        )
 
 
 def load_checkpoint(
@@ -135,23 +150,20 @@ def load_checkpoint(
     """
     finished = _finished(Path(directory))
     latest = max(finished, default=None)
-    if dist.is_initialized():
-        seen: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(seen, latest)
-        if len(set(seen)) > 1:
-            raise RuntimeError(
-                f"load_checkpoint: the ranks see different last steps in {directory}: {seen}. "
-                "It must be on a file system that they share."
-            )
+    weights, trained = get_model_state_dict(model), _trained_names(model, optimizer)
+    facts = {"step": step, "exists": step in finished, "last finished": latest}
+    _check_agreed("load_checkpoint", [sorted(weights), trained], **facts)
     if step is not None and step not in finished:
         raise FileNotFoundError(f"load_checkpoint: {directory} has no finished step {step}.")
     step = latest if step is None else step
     if step is None:
         return None
 
-    state: dict[str, Any] = {"model": get_model_state_dict(model)}
+    state: dict[str, Any] = {"model": weights}
+    metadata = dcp.FileSystemReader(finished[step]).read_metadata()
+    _check_model(weights, metadata)
     if optimizer is not None:
-        metadata = dcp.FileSystemReader(finished[step]).read_metadata()
+        _check_optimizer(trained, metadata, finished[step])
         state["optimizer"] = optimizer.state_dict() | {
             "state": _room_for_state(optimizer, metadata)
         }

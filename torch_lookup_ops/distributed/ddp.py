@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..data_parallel import REPLICAS
 from ..shards import is_dtensor
+from .channel import channel_of
 from .replicas import RowExchange
 from .tables import ShardedTable
 
@@ -38,10 +39,12 @@ def _on_submodule(parent: nn.Module, name: str, model: Any) -> None:
             "replicate() the table in ignored_modules, or DistributedDataParallel no device_mesh."
         )
     tables: set[Any] = set()
+    channels = set()
     for path, module in model.named_modules():
         if isinstance(module, ShardedTable):
             _check_covered(path, module.weight.device_mesh.mesh.tolist(), parent)
             tables.add(module.weight)
+            channels.add(channel_of(module.weight.device_mesh))
         if isinstance(exchange := REPLICAS.get(module), RowExchange):
             _check_covered(path, dist.get_process_group_ranks(exchange.group()), parent)
             tables.update(exchange.tables(list(module.parameters())))
@@ -50,6 +53,8 @@ def _on_submodule(parent: nn.Module, name: str, model: Any) -> None:
             "DistributedDataParallel has nothing to average: all trained parameters are tables "
             "that exchange their own gradients. Use the model without it."
         )
+    for channel in channels:
+        channel.ddps.add(parent)
     for path, parameter in model.named_parameters(remove_duplicate=False):
         if parameter in tables:
             # DDP's reducer puts a dot before the name of a parameter of the root module.

@@ -7,24 +7,20 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard
 
 from .._compat import hide_from_fsdp, never_compiled, same_raggedness
-from ..backends import backend_for
-from ..backends.matrices import as_matrix
-from ..backends.types import Bags, RowSums
+from ..backends.types import RowSums
 from ..checks import check_choice, check_floats, check_int64
-from ..gradients.row_grad import RowGrad
-from ..gradients.row_store import RowStore
-from ..indexing import MISSING, PADDING, POLICIES, padding_id, resolve
+from ..indexing import PADDING, POLICIES, padding_id, resolve
 from ..nn.embedding import empty_table, offsets_for
 from ..ops.bag import REDUCTIONS, embedding_bag
 from ..ops.lookup import embedding_lookup
 from ..shards import from_local, is_dtensor, local_part
-from .buffers import look_up
-from .exchange import fetch_rows, rows_per_rank
+from .channel import channel_of
+from .entries import Spread, grouped, places_in
+from .exchange import fetch_rows, held_rows
 
 # Rows are drawn in blocks of about this many values, each from a seed of its own.
 _BLOCK_VALUES = 2**18
@@ -39,38 +35,9 @@ def _default_mesh(name: str, device: Any) -> DeviceMesh:
     return init_device_mesh(device_type, (dist.get_world_size(),))
 
 
-def _grouped(requests: Tensor, limit: int) -> RowSums:
-    """The sorted requests that are not negative, as `rows`, and the entries that make each."""
-    entries = requests.reshape(-1, 1)
-    no_values = torch.empty((entries.shape[0], 0), dtype=torch.float32, device=entries.device)
-    groups = backend_for(entries).group(no_values, None, Bags(entries, out_of_range="zero"), limit)
-    return groups.trimmed()
-
-
-def _places(groups: RowSums, shape: torch.Size) -> Tensor:
-    """The number of each entry's group, or MISSING."""
-    numbers = torch.repeat_interleave(groups.starts.diff(), output_size=groups.sources.shape[0])
-    places = numbers.new_full((shape.numel(),), MISSING)
-    return places.scatter_(0, groups.sources, numbers).view(shape)
-
-
-class _Spread(torch.autograd.Function):
-    """embedding_lookup in the fetched rows, whose backward reuses the grouping of the requests."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, places: Tensor, groups: RowSums) -> Tensor:
-        ctx.shape, ctx.groups = rows.shape, groups
-        return look_up(rows, places, 0, "zero")
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        # The exchange adds this up at once, so it need not own `grad` as other RowGrads would.
-        store = RowStore(ctx.shape, grad.dtype, grad.device)
-        rows = torch.arange(ctx.shape[0], device=grad.device)
-        values = as_matrix(grad.to_dense(), grad.dim() - 1)
-        store.add_terms([ctx.groups._replace(rows=rows, values=values)])
-        return RowGrad(store), None, None
+def _seat_of(tensor: Any) -> tuple[Any, ...]:
+    """A pickled DTensor remembers where in its mesh the process that saved it was."""
+    return tensor.device_mesh.shape, tuple(tensor.device_mesh.get_coordinate() or ())
 
 
 class ShardedTable(nn.Module):
@@ -118,8 +85,8 @@ class ShardedTable(nn.Module):
             raise ValueError(f"{name}: mesh has {mesh.ndim} dimensions, but needs one.")
         if mesh.get_coordinate() is None or mesh.mesh.tolist() != sorted(mesh.mesh.tolist()):
             raise ValueError(f"{name}: mesh must hold this rank, and list ranks in rising order.")
-        step = rows_per_rank(self.num_embeddings, mesh.size())
-        self.local_rows = range(self.num_embeddings)[mesh.get_local_rank() * step :][:step]
+        self.local_rows = held_rows(self.num_embeddings, mesh)
+        self._number = next(channel_of(mesh).table_numbers)
         shard = empty_table(len(self.local_rows), embedding_dim, device or mesh.device_type, dtype)
         self.weight = nn.Parameter(
             from_local(shard, mesh, [Shard(0)], (self.num_embeddings, self.embedding_dim))
@@ -130,8 +97,12 @@ class ShardedTable(nn.Module):
         ShardedTable.instances.add(self)
 
     @torch.no_grad()
-    def reset_parameters(self) -> None:
-        """Draws from N(0, 1). Ranks that share a seed build one table, whatever their number."""
+    def reset_parameters(self, draw: Callable[..., Any] = nn.init.normal_) -> None:
+        """Ranks that share a seed build one table, whatever their number.
+
+        Args:
+            draw: Fills a block of rows when called as `draw(block, generator=generator)`.
+        """
         shard, held = local_part(self.weight), self.local_rows
         if shard.is_meta:
             return
@@ -141,12 +112,32 @@ class ShardedTable(nn.Module):
         step = min(max(1, _BLOCK_VALUES // self.embedding_dim), self.num_embeddings)
         block = shard.new_empty((step, self.embedding_dim))
         for first in range(held.start // step * step, held.stop, step):
-            block.normal_(generator=generator.manual_seed(seed + first // step))
+            draw(block, generator=generator.manual_seed(seed + first // step))
             start, stop = max(first, held.start), min(first + step, held.stop)
             shard[start - held.start : stop - held.start] = block[start - first : stop - first]
         padding = self._padding()
         if padding is not None and padding - self.row_offset in held:
             shard[padding - self.row_offset - held.start] = 0
+
+    def _load_from_state_dict(
+        self, state: Any, prefix: str, metadata: Any, strict: bool, *problems: Any
+    ) -> None:
+        """Takes this rank's rows of a whole table, and refuses another rank's shard."""
+        key, weight = prefix + "weight", self.weight
+        given = state.get(key)
+        if is_dtensor(given) and is_dtensor(weight) and _seat_of(given) != _seat_of(weight):
+            problems[-1].append(
+                f"{key} holds only the rows of another rank, or of another mesh. torch.save stores "
+                "one rank's shard; use tlo.distributed.save_checkpoint on all ranks."
+            )
+            return
+        if isinstance(given, Tensor) and not is_dtensor(given) and given.shape == weight.shape:
+            mesh, held = self._checked_weight().device_mesh, self.local_rows
+            rows = given.detach()[held.start : held.stop]
+            if metadata.get("assign_to_params_buffers"):
+                rows = rows.clone(memory_format=torch.contiguous_format)
+            state = {**state, key: from_local(rows, mesh, [Shard(0)], weight.shape)}
+        super()._load_from_state_dict(state, prefix, metadata, strict, *problems)
 
     def _checked_weight(self) -> Any:
         if not is_dtensor(self.weight) or self.weight.placements != (Shard(0),):
@@ -181,12 +172,12 @@ class ShardedTable(nn.Module):
                 padding_idx=self.padding_idx,
             )
             wanted = self._requests(ids.values() if ids.is_nested else ids)
-            groups = _grouped(wanted, 2 * self.num_embeddings)
+            groups = grouped(wanted, 2 * self.num_embeddings)
             requests = groups.rows
         except Exception as error:
             requests = error
-        rows = fetch_rows(table, requests)
-        places = _places(groups, wanted.shape)
+        rows = fetch_rows(table, self._number, requests)
+        places = places_in(groups, wanted.shape)
         if self.padding_idx is not None:
             places.masked_fill_(wanted == 2 * PADDING, rows.shape[0])
         return rows, places, groups
@@ -216,7 +207,7 @@ class ShardedEmbedding(ShardedTable):
 
     @never_compiled
     def forward(self, input: Tensor) -> Tensor:
-        result = _Spread.apply(*self._fetch(input, embedding_lookup))
+        result = Spread.apply(*self._fetch(input, embedding_lookup))
         return same_raggedness(input, result) if input.is_nested else result
 
 
