@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from torch_lookup_ops import backends
+from torch_lookup_ops.ops import einsum_rows
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +17,12 @@ def backend(request, monkeypatch):
     found = gpu_support.backend() if request.param == "triton" else getattr(backends, request.param)
     monkeypatch.setitem(backends.BY_DEVICE, "cpu", found)
     return request.param
+
+
+@pytest.fixture
+def always_fused(monkeypatch):
+    """Small calls with Rows would look up first."""
+    monkeypatch.setattr(einsum_rows, "SMALL_CALL", -1)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import importlib
 import os
 import random
 from pathlib import Path
+from unittest import mock
 
 import oracles
 import pytest
@@ -19,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_lookup_ops as tlo
 from torch_lookup_ops import backends
+from torch_lookup_ops.ops import einsum_rows
 
 ROUNDS = int(os.environ.get("TLO_FUZZ_ROUNDS", "60"))
 REFUSALS = (ValueError, TypeError, IndexError, RuntimeError, MemoryError)
@@ -113,7 +115,7 @@ def valid_calls():
         return CALL(handle, *args)
 
     torch.manual_seed(0)
-    with intercepted(record_kernel):
+    with intercepted(record_kernel), mock.patch.object(einsum_rows, "SMALL_CALL", -1):
         composites = exercise()
     with OpRecorder() as recorder:
         exercise()

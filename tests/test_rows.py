@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import torch_lookup_ops as tlo
 from torch_lookup_ops import Rows
 
+pytestmark = pytest.mark.usefixtures("always_fused")
 ROWS = 7
 # A looked-up operand is written ids|row.
 FUSED = [
@@ -160,6 +161,12 @@ def test_each_class_against_numpy(equation, backend):
         sizes |= {label: rng.choice([3, 6, 8, 16, 21, 70]) for label in "dij"}
         operands = [draw_operand(rng, term, sizes, dtype) for term in terms_of(equation)[0]]
         assert check(equation, operands).dtype == dtype
+
+
+@pytest.mark.parametrize("equation", FUSED + OTHERS)
+def test_small_calls_which_look_up_first(equation, monkeypatch):
+    monkeypatch.undo()
+    test_each_class_against_numpy(equation, "cpu")
 
 
 def test_random_equations_against_numpy(backend):
@@ -336,7 +343,8 @@ def test_ids_are_checked_when_they_broadcast_or_the_result_is_empty(backend):
         ({"grad_layout": "csr"}, ValueError, "grad_layout is 'csr'"),
     ],
 )
-def test_bad_arguments(change, error, message):
+def test_bad_arguments(change, error, message, monkeypatch):
+    monkeypatch.undo()  # A small call tries both shortcuts.
     good = {"table": torch.zeros(4, 3), "ids": torch.tensor([0, 1])}
     tlo.einsum("bd,bd->b", Rows(**good), torch.zeros(2, 3))
     with pytest.raises(error, match=message):

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from membership import Membership, Sample
 
@@ -35,6 +36,7 @@ SAMPLES = [
 ]
 
 
+@pytest.mark.usefixtures("always_fused")
 @Membership.of(SAMPLES)
 class TestMembership(Membership):
     pass

@@ -124,8 +124,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> bag_groups(int64_t rows, Tensor weigh
   // One block, because malloc gives several large ones back to the system after every step.
   Tensor index = allocate({entries + 2 * most + 1}, aoti_torch_dtype_int64());
   Tensor grouped = allocate({weight_view.count}, weight_view.dtype);
-  int64_t* const data = index.mutable_data_ptr<int64_t>();
-  Groups groups{.rows = data + entries, .starts = data + entries + most, .sources = data};
+  Groups groups = Groups::within(index.mutable_data_ptr<int64_t>(), entries, most);
   group_bags(bags, type, groups, grouped.mutable_data_ptr());
   require_accepted(groups.accepted);
   const int64_t kept = groups.starts[groups.count];
@@ -133,6 +132,25 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> bag_groups(int64_t rows, Tensor weigh
   return {narrow(index, 0, entries, groups.count),
           narrow(index, 0, entries + most, groups.count + 1), narrow(index, 0, 0, kept),
           kept < grouped.numel() ? narrow(grouped, 0, 0, kept) : grouped};
+}
+
+// The result has the dtype of `like`.
+Tensor bag_transpose(Tensor values, Tensor weights, int64_t rows, Tensor like, BAG_PARAMETERS) {
+  const Table per_bag = table_of(View(values));
+  const FloatType type = View(like).float_type(), sum_type = accumulator_of(type);
+  require(values.size(0) == count && accumulator_of(per_bag.type) == sum_type,
+          "the values do not fit the bags or the result's dtype");
+  const Bags bags = checked_bags(rows, type, View(weights), BAG_ARGUMENTS);
+  Tensor result = allocate({rows, per_bag.width}, dtype_of(type));
+  const int64_t entries = ids.numel(), most = std::min(entries, rows);
+  const Buffer<int64_t> index(entries + 2 * most + 1);
+  const Buffer<char> grouped(bags.weights ? entries * size_of(sum_type) : 0);
+  Groups groups = Groups::within(index.get(), entries, most);
+  group_bags(bags, sum_type, groups, grouped.get());
+  require_accepted(groups.accepted);
+  sum_groups(per_bag, groups, bags.weights ? grouped.get() : nullptr, rows, type,
+             result.mutable_data_ptr());
+  return result;
 }
 
 }  // namespace
@@ -148,6 +166,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(torch_lookup_ops_cpu, m) {
   m.def(
       "quantized_lookup(Tensor packed, int coding, Tensor ids, int row_offset, int policy) -> "
       "Tensor");
+  m.def("bag_transpose(Tensor values, Tensor weights, int rows, Tensor like, " BAG_SCHEMA
+        ") -> Tensor");
   m.def("bag_groups(int rows, Tensor weights, " BAG_SCHEMA ") -> (Tensor, Tensor, Tensor, Tensor)");
 }
 
@@ -157,6 +177,7 @@ STABLE_TORCH_LIBRARY_IMPL(torch_lookup_ops_cpu, CPU, m) {
   m.impl("bag_dots", TORCH_BOX(&bag_dots));
   m.impl("sum_given_bags", TORCH_BOX(&sum_given_bags));
   m.impl("quantized_lookup", TORCH_BOX(&quantized_lookup));
+  m.impl("bag_transpose", TORCH_BOX(&bag_transpose));
   m.impl("bag_groups", TORCH_BOX(&bag_groups));
 }
 

@@ -3,6 +3,7 @@
 #include <bit>
 #include <vector>
 
+#include "kernels/pool.h"
 #include "kernels/sort.h"
 #include "runtime/memory.h"
 
@@ -103,6 +104,17 @@ void group_bags(const Bags& bags, FloatType weight_type, Groups& groups, void* g
       }
     });
   });
+}
+
+void sum_groups(const Table& values, const Groups& groups, const void* grouped_weights,
+                int64_t rows, FloatType result_type, void* result) {
+  zero_fresh(result, rows * values.width * size_of(result_type));
+  const Indices sources{groups.sources,
+                        IndexType::kInt64,
+                        Layout(groups.starts[groups.count], 1),
+                        {.size = values.rows.count()}};
+  pool_into(values, {sources, {groups.count, groups.starts}, grouped_weights}, false, groups.rows,
+            result_type, result);
 }
 
 }  // namespace tlo

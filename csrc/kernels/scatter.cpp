@@ -3,7 +3,6 @@
 #include <vector>
 
 #include "kernels/group.h"
-#include "kernels/pool.h"
 #include "kernels/scatter_tiles.h"
 #include "runtime/memory.h"
 
@@ -52,18 +51,15 @@ bool scatter_sorted(Selection selection, const RowSplit& row, FloatType type, co
   const int64_t elements = target.outer * selection.rule.size * target.inner;
 
   const Buffer<int64_t> storage(3 * entries + 1);
-  Groups groups{.rows = &storage[0], .starts = &storage[2 * entries], .sources = &storage[entries]};
+  Groups groups = Groups::within(storage.get(), entries, entries);
   const auto rows_of = [&](int64_t begin, int64_t count, int64_t* rows) {
     return locator.locate(begin, count, rows);
   };
   group({entries, nullptr, 1}, elements / row.width, rows_of, groups);
 
-  zero_fresh(target.data, elements * size_of(type));
   const Table table{values, type, layout_of<&SelectionAxis::result_stride>(axes), row.width,
                     row.value_stride};
-  const Indices sources{
-      groups.sources, IndexType::kInt64, Layout(groups.starts[groups.count], 1), {.size = entries}};
-  pool_into(table, {sources, {groups.count, groups.starts}}, false, groups.rows, type, target.data);
+  sum_groups(table, groups, nullptr, elements / row.width, type, target.data);
   return groups.accepted;
 }
 

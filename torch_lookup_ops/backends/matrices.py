@@ -15,6 +15,11 @@ def summable_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype.to_real() if dtype.is_complex else torch.float32
 
 
+def converted(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, which takes a microsecond to find that there is nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def as_summable(tensor: Tensor) -> Tensor:
     """Complex numbers gain a last axis of 2. Float8 is widened, since nothing can add it."""
     if tensor.dtype in FLOAT_DTYPES:
@@ -34,7 +39,6 @@ def from_summable(tensor: Tensor, shape: Sequence[int], dtype: torch.dtype) -> T
     """Undoes as_summable or as_matrix, for a contiguous tensor."""
     if dtype.is_complex:
         return torch.view_as_complex(tensor.to(dtype.to_real()).view(*shape, 2))
-    if tensor.dtype != dtype:
-        tensor = tensor.to(dtype)
+    tensor = converted(tensor, dtype)
     # detach: autograd forbids in-place changes to a view that a custom function returns.
     return tensor if tensor.shape == tuple(shape) else tensor.view(tuple(shape)).detach()

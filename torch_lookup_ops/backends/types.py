@@ -202,6 +202,11 @@ class Backend(Protocol):
     def group(self, values: Tensor, weights: Tensor | None, bags: Bags, rows: int) -> RowSums:
         """The gradient of bag_sum for upstream `values`. It shares no memory but `values`."""
 
+    def bag_transpose(
+        self, values: Tensor, weights: Tensor | None, bags: Bags, rows: int, dtype: torch.dtype
+    ) -> Tensor:
+        """sums_dense of `group`."""
+
     def sums_compact(self, sums: RowSums) -> Tensor:
         """One row per group, in the accumulator dtype."""
 

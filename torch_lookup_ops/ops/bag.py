@@ -59,6 +59,7 @@ def embedding_bag(
         out_of_range,
         padding_idx,
         grad_layout,
+        scale_grad_by_freq,
     )
     if result is not None:
         return result
@@ -134,10 +135,15 @@ def _embedding_bag(
     return maximum(data, weights, trains and torch.is_grad_enabled(), *rest)[0]
 
 
+def _kernel(*args: Any, **options: Any) -> Tensor:
+    result = bag_shortcut(*args, **options)
+    return _embedding_bag(*args, **options) if result is None else result
+
+
 _OP = define_composite(
     "embedding_bag(Tensor table, Tensor ids, Tensor? offsets=None, *, str reduce, "
     "Tensor? weights=None, bool include_last_offset=False, SymInt row_offset=0, "
     "str out_of_range='error', SymInt? padding_idx=None, str grad_layout='dense', "
     "bool scale_grad_by_freq=False) -> Tensor",
-    _embedding_bag,
+    _kernel,
 )

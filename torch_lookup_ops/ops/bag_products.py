@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends import backend_for
-from ..backends.matrices import as_matrix, as_summable, from_summable, summable_dtype
+from ..backends.matrices import as_matrix, as_summable, converted, from_summable, summable_dtype
 from ..backends.types import Bags, accumulator_of
 from ..checks import check_dense, check_floats, check_shape
 from ..gradients.layouts import sparse_gradient
@@ -27,7 +27,7 @@ from .bag_rules import (
     only_batched,
     rows_of,
 )
-from .operator import Spec, batch_first
+from .operator import Spec, batch_first, is_final
 
 GRADIENT_SCHEMA = "str grad_layout, bool scale_grad_by_freq"
 
@@ -51,14 +51,18 @@ def table_gradient(
         gradient = sparse_gradient(grad_layout, table.shape, table.dtype, vectors, weights, bags)
         if gradient is not None:
             return gradient
-    return bag_transpose(vectors, weights, rows, table.dtype, *bags)
+    final = is_final(vectors, bags.ids) and (weights is None or is_final(weights, weights))
+    transpose = bag_transpose.compute if final else bag_transpose
+    return transpose(vectors, weights, rows, table.dtype, *bags)
 
 
 def mean_share(grad: Tensor, bags: Bags, rows: int) -> Tensor:
     """The gradient of the bags' sums, given that of their means."""
+    wide = converted(grad, accumulator_of(grad.dtype))
+    if bags.starts is None and bags.padding is None:
+        return wide / torch.sym_max(bags.ids.shape[-1], 1)
     counts = counts_of(bags, rows)
-    per_row = counts.reshape((*counts.shape, *[1] * (grad.dim() - len(bags.shape))))
-    return grad.to(accumulator_of(grad.dtype)) / per_row
+    return wide / counts.reshape((*counts.shape, *[1] * (grad.dim() - len(bags.shape))))
 
 
 def with_batched_entries(size: int, dims: Sequence[int | None], args: Sequence[Any]) -> list[Any]:
@@ -183,8 +187,7 @@ class BagTranspose(BagOperator):
             matrix = as_matrix(vectors, leading)
             if accumulator_of(matrix.dtype) != accumulator_of(dtype):
                 matrix = matrix.to(accumulator_of(dtype))
-            grouped = backend.group(matrix, weights, bags, rows)
-            sums = backend.sums_dense(grouped, rows, summable_dtype(dtype))
+            sums = backend.bag_transpose(matrix, weights, bags, rows, summable_dtype(dtype))
         return from_summable(sums, (rows, *vectors.shape[leading:]), dtype)
 
     def backward(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_autocast_on
+from .._compat import is_autocast_on, is_eager
 from ..backends import BY_DEVICE, cpu
 from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES
@@ -15,10 +15,14 @@ from ..contraction.parse import parse
 from ..gradients.layouts import GRAD_LAYOUTS, layout_for_graph
 from ..indexing import padding_id
 from .contract_rows import fusion_for, run_fusion
-from .einsum_tensors import einsum_of_tensors, plan_for
+from .einsum_tensors import einsum_of_tensors, plan_for, tensors_shortcut
+from .lookup import lookup
 from .operand import Operand, are_eager, check_operands
 from .operator import REFUSALS, define_composite
 from .rows import Rows
+
+# Up to this many looked-up values, copying them costs less than the Python of a fused step.
+SMALL_CALL = 1 << 17
 
 
 def as_operands(given: Sequence[Tensor | Rows]) -> list[Operand]:
@@ -29,6 +33,8 @@ def as_operands(given: Sequence[Tensor | Rows]) -> list[Operand]:
 
 
 def einsum_of_rows(equation: str, given: Sequence[Tensor | Rows]) -> Tensor:
+    if (result := _small_call(equation, given)) is not None:
+        return result
     operands = as_operands(given)
     if (result := _shortcut(equation, operands)) is not None:
         return result
@@ -57,6 +63,24 @@ def einsum_of_rows(equation: str, given: Sequence[Tensor | Rows]) -> Tensor:
         [x.grad_layout for x in operands],
         [bool(x.scale_grad_by_freq) for x in operands],
     )
+
+
+def _small_call(equation: str, given: Sequence[Any]) -> Tensor | None:
+    """Looks up first, in a small and ordinary call on the CPU. A bad call gives None."""
+    values = 0
+    for each in given:
+        if isinstance(each, Rows):
+            table: Any = each.table
+            if not is_eager(table, each.ids) or table.is_nested:
+                return None
+            values += each.ids.numel() * table.shape[1:].numel()
+    if values > SMALL_CALL:
+        return None
+    tensors: list[Any] = [
+        lookup.shortcut(x.table, x.ids, *x.options.values()) if isinstance(x, Rows) else x
+        for x in given
+    ]
+    return tensors_shortcut(equation, tensors)
 
 
 def _shortcut(equation: str, operands: Sequence[Operand]) -> Tensor | None:

@@ -20,7 +20,7 @@ from .operator import REFUSALS, define_composite
 
 
 def einsum_of_tensors(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    result = _shortcut(equation, operands)
+    result = tensors_shortcut(equation, operands)
     if result is not None:
         return result
     if not operands:
@@ -73,7 +73,7 @@ def _through_operator(step: Step, *operands: Tensor) -> Tensor:
     return contract.of(step.equation, *operands)
 
 
-def _shortcut(equation: str, operands: Sequence[Tensor]) -> Tensor | None:
+def tensors_shortcut(equation: str, operands: Sequence[Tensor]) -> Tensor | None:
     """Runs an ordinary call on the CPU from the cache. The checks can wait until it is refused."""
     if not operands or not is_eager(operands[0], operands[-1]) or is_autocast_on():
         return None
@@ -112,7 +112,7 @@ def _prepared(equation: str, backend: Any, *signature: Any) -> Callable[..., Ten
 
 
 def _einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    if (result := _shortcut(equation, operands)) is not None:
+    if (result := tensors_shortcut(equation, operands)) is not None:
         return result
     for at, operand in enumerate(operands):
         check_dense("einsum", f"operand {at}", operand, operands[0])

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_known, may_hold
-from ..backends import backend_for
+from .._compat import is_eager, is_known, may_hold
+from ..backends import BY_DEVICE, backend_for, cpu
 from ..backends.types import Labels, accumulator_of
 from ..checks import (
     check_dense,
@@ -19,10 +19,11 @@ from ..checks import (
     check_shape,
 )
 from ..indexing import MISSING, PADDING, first_marked, resolve
-from .operator import Operator, batch_first, define_composite
+from .operator import REFUSALS, Operator, batch_first, define_composite, is_final
 from .take import take
 
 _NAME = "log_softmax_take"
+_COLDEST, _HOTTEST = 1e-30, 1e30  # A temperature's reciprocal must be an ordinary float32.
 _ARGUMENTS = "Tensor logits, Tensor indices, int axis, float temperature, SymInt ignore_index"
 
 
@@ -46,6 +47,8 @@ def log_softmax_take(
         temperature: A number from 1e-30 to 1e30 that divides the logits.
         ignore_index: A label that gives 0 and no gradient. Other negative labels are refused.
     """
+    if (result := _shortcut(logits, indices, axis, temperature, ignore_index)) is not None:
+        return result
     check_is_tensor(_NAME, logits=logits, indices=indices)
     if isinstance(logits, torch.fx.Proxy):
         return _OP(logits, indices, axis, temperature=temperature, ignore_index=ignore_index)
@@ -54,6 +57,35 @@ def log_softmax_take(
     check_int64(_NAME, "axis", axis)
     check_int64(_NAME, "ignore_index", ignore_index)
     return _take_labels(logits, indices, axis, float(temperature), ignore_index)[0]
+
+
+def _shortcut(logits: Tensor, indices: Tensor, axis: int, *options: Any) -> Tensor | None:
+    """Takes a CPU call whose classes come last. Checks can wait until the kernel refuses it."""
+    if not (is_eager(logits, indices) and logits.is_cpu and BY_DEVICE["cpu"] is cpu):
+        return None
+    temperature, ignore_index = options
+    if not (type(axis) is type(ignore_index) is int and type(temperature) is float):
+        return None
+    try:
+        if not (_COLDEST <= temperature <= _HOTTEST and _is_in_order(logits, indices, axis)):
+            return None
+        if logits.requires_grad and torch.is_grad_enabled():
+            return _take_labels.function.apply(logits, indices, axis, *options, _take_in_order)[0]
+        return _take_in_order(logits, indices, axis, *options)[0]
+    except REFUSALS:
+        return None
+
+
+def _is_in_order(logits: Tensor, indices: Tensor, axis: int) -> bool:
+    """Whether the primitives can take the tensors as they are, but for the labels' last axis."""
+    positions = logits.shape[:-1]
+    return axis in (-1, len(positions)) and indices.shape[: len(positions)] == positions
+
+
+def _take_in_order(logits: Tensor, indices: Tensor, _: int, *options: Any) -> tuple[Tensor, Tensor]:
+    labels = _with_axis(indices, logits, -1)
+    values, norms = backend_for(logits).log_softmax_take(logits, Labels(labels, *options))
+    return (values if labels is indices else values.squeeze_(-1)), norms
 
 
 def _with_axis(tensor: Tensor, logits: Tensor, axis: int) -> Tensor:
@@ -71,7 +103,7 @@ def _result_shape(
     check_dense(_NAME, "logits", logits)
     check_floats(_NAME, "logits", logits)
     check_indices(_NAME, "indices", indices, logits)
-    if not 1e-30 <= temperature <= 1e30:  # Its reciprocal must be an ordinary float32.
+    if not _COLDEST <= temperature <= _HOTTEST:
         raise ValueError(f"{_NAME}: temperature is {temperature}, but must be from 1e-30 to 1e30.")
     rank, shape = logits.dim(), list(indices.shape)
     if rank == 0 or len(shape) not in (rank, rank - 1):
@@ -218,7 +250,8 @@ class TakeLabels(Operator):
         return (*args, result[1].detach())
 
     def backward(self, grad: Tensor, needs: Sequence[bool], *saved: Any) -> list[Tensor]:
-        return [_gradient(*saved, grad)]
+        final = is_final(grad, saved[0]) and is_final(saved[1], saved[5])
+        return [(_gradient.compute if final else _gradient)(*saved, grad)]
 
     def jvp(self, tangents: Sequence[Any], result: Any, *args: Any) -> Tensor:
         return _Softmax(*args).slope(tangents[0])
@@ -240,15 +273,16 @@ class Gradient(Operator):
         return torch.empty_like(args[0])
 
     def compute(self, logits: Tensor, indices: Tensor, axis: int, *args: Any) -> Tensor:
-        positions, (*options, norms, upstream) = _Positions(logits, indices, axis), args
-        gradient = torch.empty_like(logits)
-        backend_for(logits).log_softmax_gradient(
-            positions.of_classes(logits),
-            Labels(positions.of_labels(indices), *options),
-            positions.of_labels(upstream),
-            norms,
-            positions.of_classes(gradient),
-        )
+        *options, norms, upstream = args
+        gradient = out = torch.empty_like(logits)
+        if _is_in_order(logits, indices, axis):
+            indices, upstream = _with_axis(indices, logits, -1), _with_axis(upstream, logits, -1)
+        else:
+            positions = _Positions(logits, indices, axis)
+            indices, upstream = positions.of_labels(indices), positions.of_labels(upstream)
+            logits, out = positions.of_classes(logits), positions.of_classes(gradient)
+        labels = Labels(indices, *options)
+        backend_for(logits).log_softmax_gradient(logits, labels, upstream, norms, out)
         return gradient
 
     def save(self, needs: Sequence[bool], result: Any, *args: Any) -> Sequence[Any]:

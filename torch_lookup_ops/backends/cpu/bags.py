@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
+from ..matrices import converted
 from ..types import Bags, RowSums
-from .calls import bag_arguments, native, rule_arguments, summable
+from .calls import ABSENT, bag_arguments, native, rule_arguments, summable
 
 _bag_sum = native("bag_sum")
 _bag_max = native("bag_max")
 _bag_dots = native("bag_dots")
+_bag_transpose = native("bag_transpose")
 sum_given_bags = native("sum_given_bags")
 _stack_ids = native("stack_ids")
 _bag_groups = native("bag_groups")
@@ -27,6 +30,13 @@ def bag_max(
 
 def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
     return _bag_dots(table, 0, summable(vectors, table), *bag_arguments(bags))
+
+
+def bag_transpose(
+    values: Tensor, weights: Tensor | None, bags: Bags, rows: int, dtype: torch.dtype
+) -> Tensor:
+    like = converted(ABSENT, dtype)
+    return _bag_transpose(values, summable(weights, values), rows, like, *bag_arguments(bags))
 
 
 def stack_ids(bags: Bags, sizes: Sequence[int]) -> Tensor:

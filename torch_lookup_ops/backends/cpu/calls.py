@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._compat import fastest_call
 from ...indexing import POLICIES
 from ..coding import Coding
+from ..matrices import converted
 from ..types import Bags, accumulator_of
 from . import library
 
@@ -44,4 +45,6 @@ def bag_arguments(bags: Bags) -> tuple[Any, ...]:
 
 
 def summable(tensor: Tensor | None, beside: Tensor) -> Tensor:
-    return ABSENT if tensor is None else tensor.to(accumulator_of(beside.dtype)).contiguous()
+    return (
+        ABSENT if tensor is None else converted(tensor, accumulator_of(beside.dtype)).contiguous()
+    )

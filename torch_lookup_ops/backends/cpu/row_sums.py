@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import portable
+from ..matrices import converted
 from ..types import RowSums, Update
 from .calls import ABSENT, native, summable
 
@@ -31,7 +32,7 @@ def sums_norm(sums: RowSums) -> Tensor:
 
 
 def sums_dense(sums: RowSums, rows: int, dtype: torch.dtype) -> Tensor:
-    return _sums_dense(*_sums_arguments(sums), sums.rows, rows, ABSENT.to(dtype))
+    return _sums_dense(*_sums_arguments(sums), sums.rows, rows, converted(ABSENT, dtype))
 
 
 def sums_update(sums: RowSums, table: Tensor, states: Sequence[Tensor], update: Update) -> None:

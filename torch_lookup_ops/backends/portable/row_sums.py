@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..types import RowSums, Update
+from ..types import Bags, RowSums, Update
+from .bags import group
 from .rows import (
     bag_of_entries,
     sum_into,
@@ -27,6 +28,12 @@ def sums_norm(sums: RowSums) -> Tensor:
 def sums_dense(sums: RowSums, rows: int, dtype: torch.dtype) -> Tensor:
     dense = sums.values.new_zeros((rows, sums.values.shape[1]), dtype=dtype)
     return dense.index_copy_(0, sums.rows, sums_compact(sums).to(dtype))
+
+
+def bag_transpose(
+    values: Tensor, weights: Tensor | None, bags: Bags, rows: int, dtype: torch.dtype
+) -> Tensor:
+    return sums_dense(group(values, weights, bags, rows), rows, dtype)
 
 
 def update_copied_rows(

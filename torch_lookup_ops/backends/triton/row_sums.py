@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..types import RowSums, accumulator_of
+from ..types import Bags, RowSums, accumulator_of
+from .grouping import group
 from .launch import launch
 from .layouts import tile_of
 from .pooling import Terms, Tile, sum_segments, with_run_sums
@@ -77,6 +78,12 @@ def sums_norm(sums: RowSums) -> Tensor:
 def sums_dense(sums: RowSums, rows: int, dtype: torch.dtype) -> Tensor:
     result = sums.values.new_zeros((rows, sums.values.shape[1]), dtype=dtype)
     return _sum_into(result, sums, table_of(sums.values), False)
+
+
+def bag_transpose(
+    values: Tensor, weights: Tensor | None, bags: Bags, rows: int, dtype: torch.dtype
+) -> Tensor:
+    return sums_dense(group(values, weights, bags, rows), rows, dtype)
 
 
 def outer_sums(left: Tensor, groups: RowSums) -> Tensor:

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from ..matrices import as_matrix, from_summable
 from ..types import Bags
-from .grouping import Targets, check_ids, group, group_entries
+from .grouping import Targets, check_ids, group_entries
 from .launch import blocks, launch, power_of_two
 from .layouts import Layout, merged_layout, multiple, offset_of, tile_of, vector_length
 from .resolve import Ids, ids_of, require_accepted, rows_of
-from .row_sums import sums_dense
+from .row_sums import bag_transpose, sums_dense
 from .segments import Segments
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -197,7 +197,7 @@ def take_into(
 def lookup_transpose(values: Tensor, bags: Bags, rows: int) -> Tensor:
     leading = bags.ids.dim()
     singles = bags._replace(ids=bags.ids.unsqueeze(-1))
-    sums = sums_dense(group(as_matrix(values, leading), None, singles, rows), rows, values.dtype)
+    sums = bag_transpose(as_matrix(values, leading), None, singles, rows, values.dtype)
     return from_summable(sums, (rows, *values.shape[leading:]), values.dtype)
 
 
