@@ -68,6 +68,7 @@ def exercise():
         (collection(ids).sum() + collection(ids.flatten(), torch.tensor([0, 5])).sum()).backward()
         torch.nn.utils.clip_grad_norm_(collection.parameters(), 1)
         optimizer(collection.parameters()).step()
+        collection.weight.grad.to_dense()
     # These are made of other operators, so a dispatch mode does not see them.
     labels, bag_options = (
         torch.randint(20, (9,)),

@@ -347,3 +347,12 @@ def test_a_gradient_has_its_parameters_strides_as_fused_optimizers_assume(librar
         table.grad.add_(torch.zeros(6, 3))
     library.optim.SGD([table], lr=1, fused=True).step()
     assert_close(table.detach(), start.index_add(0, ids, -torch.eye(3)))
+
+
+def test_the_norm_of_many_rows_is_the_same_at_any_thread_count(threads):
+    table, upstream, norms = torch.zeros(70_001, 2, requires_grad=True), torch.randn(70_001, 2), []
+    for number in (1, 3):
+        threads(number)
+        rows = tlo.embedding_lookup(table, torch.arange(70_001), grad_layout="rows")
+        norms.append(torch.linalg.vector_norm(torch.autograd.grad(rows, table, upstream)[0]))
+    assert norms[0] == norms[1] == pytest.approx(float(upstream.double().norm()), rel=1e-6)

@@ -120,6 +120,31 @@ def test_large_calls_at_any_thread_count(shape, index_shape, axis, dtype, thread
     np.testing.assert_allclose(doubles(gradients[0]), expected, rtol=rounding, atol=2e-4)
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "shape, index_shape, axis",
+    [
+        ((90_000,), (400_001,), 0),
+        ((20_000,), (330_000,), 0),
+        ((2, 50_000), (2, 140_000), 1),
+        ((3000, 70), (4000, 70), 0),
+    ],
+)
+def test_many_threads_share_one_long_list(shape, index_shape, axis, dtype, threads, backend):
+    x = torch.zeros(shape, dtype=dtype, requires_grad=True)
+    indices, upstream = torch.randint(shape[axis], index_shape), torch.randn(index_shape).to(dtype)
+    result, gradients = tlo.take_along_axis(x, indices, axis), []
+    for number in (1, 13) if backend == "cpu" else (2,):
+        threads(number)
+        gradients += torch.autograd.grad(result, x, upstream, retain_graph=True)
+    assert torch.equal(gradients[0], gradients[-1])
+    expected = expected_gradient(
+        shape, picked_elements(shape, indices.cpu().numpy(), axis, True), upstream
+    )
+    np.testing.assert_allclose(doubles(gradients[0]), expected, torch.finfo(dtype).eps, 2e-4)
+
+
 @pytest.mark.parametrize("index", [3, 100, -7, -4, 2**32 + 1, -(2**63)])
 def test_indices_never_wrap_or_truncate_silently(index):
     message = rf"indices\[1\] is {index}, but axis 0 of x takes indices -3 to 2"

@@ -1,5 +1,6 @@
 #include "kernels/scatter_tiles.h"
 
+#include <bit>
 #include <vector>
 
 #include "runtime/memory.h"
@@ -12,6 +13,9 @@ constexpr int64_t kSmallTile = 4 << 10;  // Elements, like all sizes here.
 constexpr int64_t kLargeTile = 128 << 10;
 constexpr int64_t kFewestColumns = 64;
 constexpr int64_t kEnoughTasks = 64;
+// Handing a term to another thread costs a few times as much as adding it.
+constexpr int64_t kThreadsWorthRouting = 6;
+constexpr int64_t kRoutedPerThread = 16 << 10;
 
 // The work as positions [outer, list, inner], of which each adds to target[outer, index, inner].
 // A tile is some outer positions with every column, or one with some columns. Where tiles are
@@ -63,7 +67,9 @@ class TileScatter {
         value_layout_(layout_of<&SelectionAxis::result_stride>(axes)),
         tiling_(tiling),
         values_(values),
-        target_(target) {}
+        target_(target),
+        routes_(tiling.tiles() * tiling.shares * kThreadsWorthRouting <= thread_count() &&
+                tiling.list / tiling.shares * tiling.tile_columns >= 8 * kRoutedPerThread) {}
 
   bool run() {
     tiling_.shares == 1 ? run_whole_lists() : run_shares();
@@ -75,13 +81,17 @@ class TileScatter {
     const int64_t work =
         (tiling_.list * 4 + tiling_.size) * tiling_.tile_outer * tiling_.tile_columns;
     const bool in_place = std::is_same_v<T, Value> && tiling_.tile_columns == tiling_.inner;
-    parallel_for(tiling_.tiles(), grain_for(work * sizeof(T)), [&](int64_t begin, int64_t end) {
+    const int64_t grain = routes_ ? tiling_.tiles() : grain_for(work * sizeof(T));
+    parallel_for(tiling_.tiles(), grain, [&](int64_t begin, int64_t end) {
       const Buffer<Value> scratch(in_place ? 0 : tiling_.tile_elements());
       for (int64_t number = begin; number < end; ++number) {
         const Tile tile(tiling_, number);
         Value* sums = in_place ? reinterpret_cast<Value*>(start_of(tile)) : scratch.get();
         sum_tile(tile, 0, tiling_.list, sums);
-        if (!in_place) store_rows(tile, sums, 0, tile.outers * tiling_.size);
+        if (in_place) continue;
+        const int64_t rows = tile.outers * tiling_.size;
+        parallel_for(rows, routes_ ? grain_for(tile.columns * sizeof(T)) : rows,
+                     [&](int64_t first, int64_t last) { store_rows(tile, sums, first, last); });
       }
     });
   }
@@ -90,10 +100,12 @@ class TileScatter {
     const int64_t shares = tiling_.shares, elements = tiling_.tile_elements();
     const int64_t stride = elements + kCacheLine;  // Shares must not meet in a cache line.
     const Buffer<Value> sums(tiling_.tiles() * shares * stride);
-    parallel_tasks(tiling_.tiles() * shares, [&](int64_t task) {
+    const auto sum_share = [&](int64_t task) {
       sum_tile(Tile(tiling_, task / shares), part_start(tiling_.list, shares, task % shares),
                part_start(tiling_.list, shares, task % shares + 1), &sums[task * stride]);
-    });
+    };
+    for (int64_t task = 0; routes_ && task < tiling_.tiles() * shares; ++task) sum_share(task);
+    if (!routes_) parallel_tasks(tiling_.tiles() * shares, sum_share);
     for (int64_t number = 0; number < tiling_.tiles(); ++number) {
       const Tile tile(tiling_, number);
       Value* total = &sums[number * shares * stride];
@@ -124,22 +136,59 @@ class TileScatter {
 
   // Sums list positions [begin, end) of a tile into `sums`, which is [outers, size, columns].
   void sum_tile(const Tile& tile, int64_t begin, int64_t end, Value* sums) {
+    const int64_t elements = tile.outers * tiling_.size * tile.columns;
+    if (routes_) {
+      parallel_for(elements, grain_for(sizeof(Value)),
+                   [&](int64_t first, int64_t last) { std::fill(sums + first, sums + last, 0); });
+      return route_terms(tile, begin, end, sums);
+    }
+    std::fill_n(sums, elements, Value{0});
+    for_each_term(tile, begin, end,
+                  [sums](int64_t slot, Value value) TLO_INLINE_LAMBDA { sums[slot] += value; });
+  }
+
+  // For a list that has many threads to itself. Round by round, each reads a stretch of it and
+  // hands the terms to the owners of their sums. These add them in the list's order, so the bits
+  // are those that one thread would give.
+  void route_terms(const Tile& tile, int64_t begin, int64_t end, Value* sums) {
+    const int64_t readers = thread_count(), owners = std::bit_floor<uint64_t>(readers);
+    const int64_t stretch = divide_up(kRoutedPerThread, tile.columns);
+    std::vector<std::vector<std::pair<int64_t, Value>>> boxes(readers * owners);
+    for (; begin < end; begin += readers * stretch) {
+      parallel_tasks(readers, [&](int64_t reader) {
+        const int64_t first = begin + reader * stretch, last = std::min(first + stretch, end);
+        if (first >= last) return;
+        for_each_term(tile, first, last, [&](int64_t slot, Value value) {
+          boxes[reader * owners + (slot / kCacheLine & (owners - 1))].emplace_back(slot, value);
+        });
+      });
+      parallel_tasks(owners, [&](int64_t owner) {
+        for (int64_t box = owner; box < readers * owners; box += owners) {
+          for (const auto& [slot, value] : boxes[box]) sums[slot] += value;
+          boxes[box].clear();
+        }
+      });
+    }
+  }
+
+  // Calls add(place in the tile's sums, value) for list positions [begin, end), in order.
+  template <class Add>
+  void for_each_term(const Tile& tile, int64_t begin, int64_t end, const Add add) {
     const int64_t columns = tile.columns, inner = tiling_.inner;
-    std::fill_n(sums, tile.outers * tiling_.size * columns, Value{0});
     Layout base(tile.outers, tiling_.size * columns);
     base.append(end - begin, 0);
     base.append(columns, 1);
     const int64_t first = (tile.first_outer * tiling_.list + begin) * inner + tile.first_column;
     if (columns == inner) {
       for (int64_t done = 0; done < base.count(); done += kBlock) {
-        add(first + done, std::min(kBlock, base.count() - done), base, done, columns, sums);
+        add_block(first + done, std::min(kBlock, base.count() - done), base, done, columns, add);
       }
       return;
     }
     const Layout one_row(columns, 1);
     for (int64_t row = 0; row < end - begin; ++row) {
       if (row + 4 < end - begin) prefetch_positions(first + (row + 4) * inner, columns);
-      add(first + row * inner, columns, one_row, 0, columns, sums);
+      add_block(first + row * inner, columns, one_row, 0, columns, add);
     }
   }
 
@@ -153,8 +202,9 @@ class TileScatter {
     prefetch(values_ + value_layout_.offset_of(position), count * sizeof(T));
   }
 
-  void add(int64_t position, int64_t count, const Layout& base, int64_t base_position,
-           int64_t columns, Value* __restrict sums) {
+  template <class Add>
+  void add_block(int64_t position, int64_t count, const Layout& base, int64_t base_position,
+                 int64_t columns, const Add add) {
     int64_t rows[kBlock];
     Value values[kBlock];
     const Found found = indices_.resolve(position, count, rows);
@@ -176,13 +226,12 @@ class TileScatter {
     const int64_t step = base.inner_stride();
     base.for_each_run(base_position, count, [&](int64_t start, int64_t done, int64_t length) {
       if (step == 0 && columns == 1) {
-        Value* slice = sums + start;
 #pragma GCC unroll 4
-        for (int64_t at = done; at < done + length; ++at) slice[rows[at]] += values[at];
+        for (int64_t at = done; at < done + length; ++at) add(start + rows[at], values[at]);
         return;
       }
       for (int64_t at = done; at < done + length; ++at, start += step) {
-        sums[start + rows[at] * columns] += values[at];
+        add(start + rows[at] * columns, values[at]);
       }
     });
   }
@@ -192,6 +241,7 @@ class TileScatter {
   const Tiling tiling_;
   const T* const values_;
   T* const target_;
+  const bool routes_;  // Whether all threads work on one list after another.
   std::atomic<bool> accepted_ = true;
 };
 

@@ -10,6 +10,8 @@ from ..matrices import converted
 from ..types import RowSums, Update
 from .calls import ABSENT, native, summable
 
+_PIECE = 4096
+
 _sums_compact = native("sums_compact")
 _sums_squared = native("sums_squared")
 _sums_dense = native("sums_dense")
@@ -26,8 +28,11 @@ def sums_compact(sums: RowSums) -> Tensor:
 
 
 def sums_norm(sums: RowSums) -> Tensor:
-    # The sum is the same at any thread count only if one thread adds it up, as cumsum does.
+    # Unlike sum, cumsum adds a row up in one order at any thread count.
     squares = _sums_squared(*_sums_arguments(sums))
+    if squares.numel() > 16 * _PIECE:
+        padded = torch.nn.functional.pad(squares, (0, -squares.numel() % _PIECE))
+        squares = padded.view(-1, _PIECE).cumsum_(1)[:, -1]
     return squares.cumsum(0)[-1].sqrt() if squares.numel() else squares.sum()
 
 
