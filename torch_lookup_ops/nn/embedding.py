@@ -1,5 +1,6 @@
 """Drop-in replacements for torch.nn.Embedding and torch.nn.EmbeddingBag."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -98,7 +99,9 @@ class _TableOptions(torch.nn.Module):
         check_is_tensor(type(self).__name__, input=ids)
         if isinstance(ids, Tensor) and ids.is_nested:
             ids = ids.values()
-        with torch.no_grad():  # Or a compiled graph adds dense zeros to the table's gradient.
+        # Without no_grad, a compiled graph adds dense zeros to the table's gradient. But
+        # torch.export.load cannot read a no_grad block that has no result.
+        with contextlib.nullcontext() if torch.compiler.is_exporting() else torch.no_grad():
             table = self.weight.detach()
             renorm_rows_(table, ids, max_norm, self.norm_type, self.row_offset, self.out_of_range)
 
