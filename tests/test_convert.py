@@ -148,6 +148,41 @@ def test_copies_and_stored_models(bits):
         assert_close(twin(IDS), model(IDS))
 
 
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_float_checkpoint_is_quantized_as_it_loads(assign):
+    source = Model()
+    with torch.device("meta" if assign else "cpu"):
+        model = tlo.convert(Model(), bits=4, group_size=4)
+    state = source.state_dict()
+    model.load_state_dict(state, assign=assign)
+    expected = tlo.convert(source, bits=4, group_size=4)(IDS)
+    assert_close(model(IDS), expected, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match=r"named.weight: .*table\[0, 0\] is nan"):
+        model.load_state_dict(state | {"named.weight": torch.full((10, 8), torch.nan)})
+    assert_close(model(IDS), expected, rtol=0, atol=0)
+
+
+def test_functional_call_with_a_state_dict():
+    model, other, coarse = (tlo.convert(nn.Embedding(10, 8), bits=bits) for bits in (8, 8, 4))
+    before = model(IDS)
+    assert_close(torch.func.functional_call(model, other.state_dict(), IDS), other(IDS))
+    with pytest.raises(ValueError, match="not that of its table"):
+        torch.func.functional_call(model, coarse.state_dict(), IDS)
+    assert_close(model(IDS), before, rtol=0, atol=0)
+
+
+def test_the_report_says_that_a_table_is_not_quantized_twice():
+    model = tlo.convert(tlo.convert(nn.Embedding(10, 8), bits=8), bits=4)
+    assert "8 bits (it was quantized before)" in str(tlo.conversion_report(model, bits=4))
+
+
+def test_code_that_asks_the_weight_for_its_device_or_statistics():
+    weight = tlo.convert(nn.Embedding(10, 8).half(), bits=8).weight
+    assert not weight.is_cuda and weight.grad is None and weight.cpu().packed is weight.packed
+    assert_close(weight.new_zeros(2, 3), torch.zeros(2, 3, dtype=torch.half))
+    assert_close(weight.std(0), weight.dequantize().std(0))
+
+
 def test_code_that_reads_the_weight_compiles(fresh_compiler):
     words = tlo.convert(nn.Embedding(10, 8), bits=8)
 

@@ -55,8 +55,9 @@ def conversion_report(model: Module, *, bits: int | None = None) -> Report:
     for name, module in modules.items():
         if isinstance(module, QUANTIZED):
             key = id(module.weight.packed)
-            tie = _tie_note(heads[key]) if key in heads else ""
-            report.append(Outcome(name, module, True, module.weight.bits, tie))
+            note = "" if bits in (None, module.weight.bits) else "it was quantized before"
+            note = _tie_note(heads[key]) if key in heads else note
+            report.append(Outcome(name, module, True, module.weight.bits, note))
         elif not isinstance(module, BASES):
             continue
         elif reason := _why_left_alone(module):

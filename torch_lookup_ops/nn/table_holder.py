@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..checks import check_shape
+from ..quantized.quantize import quantize
 from ..quantized.stored import KEYS, header_fields, read_fields
 from ..quantized.table import QuantizedTable, empty_packed
 
@@ -30,6 +31,15 @@ class TableHolder(torch.nn.Module):
     def header(self) -> Tensor:
         """torch.distributed.checkpoint expects an attribute for each key of a state_dict."""
         return self.weight.state_dict()["header"]
+
+    @header.setter
+    def header(self, header: Tensor) -> None:
+        """torch.func.functional_call assigns each key of a state_dict."""
+        if not torch.equal(header.cpu(), self.header):
+            raise ValueError(
+                f"{type(self).__name__}: the header {header.tolist()} is not that of its table, "
+                f"{self.header.tolist()}. Use load_state_dict to change the table's format."
+            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -83,15 +93,24 @@ class TableHolder(torch.nn.Module):
     def _load_from_state_dict(
         self, state: Any, prefix: str, metadata: Any, strict: bool, *problems: Any
     ) -> None:
-        """Takes on the stored bits and groups, and with assign=True the stored dtype too."""
-        if self._owner is None and any(prefix + key in state for key in KEYS):
+        """Takes on the stored bits and groups, and with assign=True the stored dtype too.
+
+        A float `weight`, as saved before convert, is quantized as the present table was.
+        """
+        state = dict(state)
+        is_coded = any(prefix + key in state for key in KEYS)
+        floats = None if is_coded else state.pop(prefix + "weight", None)
+        if self._owner is None and (is_coded or floats is not None):
             try:
-                stored = QuantizedTable.from_state_dict(state, prefix)
+                if floats is None:
+                    stored = QuantizedTable.from_state_dict(state, prefix)
+                else:
+                    stored = quantize(floats, self.weight.bits, self.weight.group_size)
                 self._prepare_for(stored, metadata.get("assign_to_params_buffers", False))
-            except ValueError as error:
-                problems[-1].append(f"While loading {prefix}packed: {error}")
+            except (TypeError, ValueError) as error:
+                problems[-1].append(f"While loading {prefix}weight: {error}")
                 return
-            state = {key: value for key, value in state.items() if key != prefix + "header"}
+            state.pop(prefix + "header", None)
             state[prefix + "packed"] = stored.packed  # The kernels need it contiguous.
         super()._load_from_state_dict(state, prefix, metadata, strict, *problems)
 

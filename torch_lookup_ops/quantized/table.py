@@ -151,6 +151,15 @@ class QuantizedTable(TensorLike):
         packed = self.packed.to(like.device, copy=kwargs.get("copy", False))
         return QuantizedTable(packed, self.shape, coding)
 
+    def cpu(self) -> "QuantizedTable":
+        return self.to("cpu")
+
+    def cuda(self, device: Any = None) -> "QuantizedTable":
+        return QuantizedTable(self.packed.cuda(device), self.shape, self.coding)
+
+    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        return self.packed.new_empty(0, dtype=self.dtype).new_zeros(*size, **options)
+
     @property
     def dtype(self) -> torch.dtype:
         return self.coding.dtype
@@ -158,6 +167,10 @@ class QuantizedTable(TensorLike):
     @property
     def device(self) -> torch.device:
         return self.packed.device
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.packed.is_cuda
 
     @property
     def is_meta(self) -> bool:

@@ -13,6 +13,8 @@ _METHODS = (
     *("bfloat16", "clone", "contiguous", "detach", "double", "float", "half", "type_as"),
     *("expand", "flatten", "permute", "repeat", "reshape", "t", "transpose", "unsqueeze", "view"),
     *("chunk", "index_select", "matmul", "mean", "narrow", "norm", "split", "sum"),
+    *("abs", "add", "div", "max", "min", "mm", "mul", "pow", "squeeze", "std", "sub", "var"),
+    *("numpy", "tolist"),
     *(f"__{side}{op}__" for op in ("add", "sub", "mul", "truediv", "matmul") for side in ("", "r")),
     *("__neg__", "__pow__"),
 )
@@ -22,6 +24,7 @@ class TensorLike:
     """A read-only tensor, whose values a subclass computes when they are needed."""
 
     requires_grad = False
+    grad = None
     shape: torch.Size
 
     def dequantize(self) -> Tensor:
