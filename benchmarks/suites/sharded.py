@@ -59,11 +59,12 @@ def _rowwise_parallel(work: Workload) -> Call:
 
 
 def _bare_exchange(work: Workload) -> Call:
-    """The four all-to-alls of a step, of the same sizes, and nothing else."""
+    """The five all-to-alls of a step, of the same sizes, and nothing else."""
     distinct = torch.tensor(len(work.ids()[0].unique()) // RANKS * RANKS)
     dist.broadcast(distinct, 0)
     rows = torch.zeros(int(distinct), work.dim)
-    sent = [torch.zeros(2 * RANKS).long(), torch.zeros(int(distinct)).long(), rows, rows]
+    handshake = torch.zeros(2 * RANKS).long()
+    sent = [handshake, torch.zeros(int(distinct)).long(), rows, handshake, rows]
     pairs = [(torch.zeros_like(tensor), tensor) for tensor in sent]
     return lambda _: [dist.all_to_all_single(*pair) for pair in pairs]
 
@@ -155,7 +156,7 @@ def _traffic(work: Workload) -> tuple[int, int]:
         step(number)
     measured = _loopback_bytes() - before
     remote = sum(int((ids.unique() // per_rank != dist.get_rank()).sum()) for ids in work.ids())
-    return measured, remote * (8 + 2 * 4 * work.dim) + BATCHES * 16 * (RANKS - 1)
+    return measured, remote * (8 + 2 * 4 * work.dim) + BATCHES * 32 * (RANKS - 1)
 
 
 def resources(rng: random.Random) -> Iterator[Case]:
