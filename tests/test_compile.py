@@ -119,6 +119,18 @@ def test_a_cast_or_scaled_table_stays_sparse_as_in_eager_mode(derive):
     assert_close(ours.to_dense(), torch.autograd.grad(2 * derive(table)[ids].sum(), table)[0])
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_row_gradient_inside_control_flow(compiled):
+    def loss(table, ids):
+        branches = lambda: rows_loss(table, 2.0, ids), lambda: rows_loss(table, 5.0, ids)
+        return torch.cond(ids.sum() > 0, *branches) + rows_loss(table, 1.0, ids[:1])
+
+    table = torch.ones(4, 2, requires_grad=True)
+    run = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiled else loss
+    run(table, torch.tensor([1, 1, 3])).backward()
+    assert table.grad[:, 0].tolist() == [0, 5, 0, 2]
+
+
 def test_max_norm_keeps_a_compiled_gradient_sparse():
     module = tlo.nn.Embedding(6, 3, max_norm=0.1, grad_layout="rows")
     torch.compile(module, fullgraph=True, backend="aot_eager")(torch.tensor([4])).sum().backward()

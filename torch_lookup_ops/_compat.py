@@ -91,6 +91,20 @@ def is_being_compiled(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor) and not _transforms_active()
 
 
+def is_in_control_flow() -> bool:
+    """Whether Dynamo is tracing the body of torch.cond or its like, which takes no subclasses."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer: Any = InstructionTranslator.current_tx().output.current_tracer
+    while str(tracer.source_target) in ("tag_activation_checkpoint", "invoke_subgraph"):
+        tracer = tracer.parent
+    return tracer.parent is not None
+
+
+# Dynamo calls it and does not trace it. compiler.assume_constant_result would import Dynamo.
+is_in_control_flow._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_known(condition: Any) -> bool:
     """A condition on sizes, taken as false if it depends on data that is being traced."""
     if isinstance(condition, bool):
