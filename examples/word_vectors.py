@@ -2,10 +2,10 @@
 
 import argparse
 import collections
-import re
 import statistics
 import sys
 import time
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -66,12 +66,19 @@ def stock_model(size: int, sparse: bool) -> Trainee:
     return model, torch.optim.Adagrad(model.parameters(), lr=LEARNING_RATE)
 
 
+def words_of(text: str) -> list[str]:
+    """Runs of letters and their marks. `\\w` would cut Hindi and Thai words at each vowel sign."""
+    text = unicodedata.normalize("NFC", text.lower())
+    others = {ord(c): " " for c in set(text) if unicodedata.category(c)[0] not in "LM"}
+    return text.translate(others).split()
+
+
 def read_words(path: Path | None) -> list[str]:
     try:
         text = "\n".join(topics.values()) if path is None else path.read_text("utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
-    return re.findall(r"[^\W\d_]+", text.lower())
+    return words_of(text)
 
 
 def batches(ids: Tensor, counts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -158,7 +165,7 @@ def main() -> None:
 
     trainee = our_model(len(numbers))
     train(trainee, data, options.steps)
-    print_neighbours(trainee[0].words.weight, list(numbers), [w.lower() for w in options.words])
+    print_neighbours(trainee[0].words.weight, list(numbers), words_of(" ".join(options.words)))
     print_step_times(len(numbers), data, rounds=max(2, min(21, options.steps // 10)))
 
 

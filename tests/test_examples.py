@@ -36,6 +36,11 @@ def test_word_vectors_find_words_that_share_their_contexts(run, tmp_path):
     assert "stock torch" in output
 
 
+def test_a_word_keeps_its_marks_however_it_was_typed():
+    words_of = runpy.run_path(str(EXAMPLES / "word_vectors.py"))["words_of"]
+    assert words_of("Café, cafe\u0301_2 हिन्दी") == ["café", "café", "हिन्दी"]
+
+
 @pytest.mark.parametrize("content, message", [(b"\xff\xfe", "UTF-8"), (b"too short", "two words")])
 def test_word_vectors_explain_a_bad_file(run, tmp_path, content, message):
     (tmp_path / "text.txt").write_bytes(content)
