@@ -102,6 +102,20 @@ def test_from_pretrained_and_our_options(name):
         module_type(4, 2, sparse=True, grad_layout="rows")
 
 
+def test_sizes_may_be_tensors_as_in_torch():
+    ids = torch.tensor([[1, 3], [2, 0]])
+    for module_type in (tlo.nn.Embedding, tlo.nn.EmbeddingBag):
+        for padding_idx in (-1, ids.max()):
+            module = module_type(ids.max() + 1, 2, padding_idx=padding_idx)
+            module(ids).sum().backward()
+            assert (module.weight.grad[:, 0] != 0).tolist() == [True, True, True, False]
+    assert tlo.nn.EmbeddingBagCollection(ids.amax(0) + 1, 2).table_sizes == (3, 4)
+    with pytest.raises(TypeError, match="dim must be an integer"):
+        tlo.nn.EmbeddingBagCollection([3], 2.5)
+    with pytest.raises(ValueError, match="dim is -1"):
+        tlo.nn.EmbeddingBagCollection([3], -1)
+
+
 def test_max_norm_changes_nothing_in_a_call_that_raises():
     embedding, bag = tlo.nn.Embedding(5, 3, max_norm=0.01), tlo.nn.EmbeddingBag(5, 3, max_norm=0.01)
     before = [module.weight.detach().clone() for module in (embedding, bag)]

@@ -272,6 +272,18 @@ def test_a_step_that_torch_refuses_moves_no_table_either(options, dtype):
     assert (table == 1).all() and not optimizer.state
 
 
+@pytest.mark.parametrize("shape", [(1, 2), (4, 3)])
+def test_a_gradient_from_before_a_table_was_resized_is_refused(shape):
+    tables = [torch.nn.Parameter(torch.ones(4, 2)) for _ in range(2)]
+    for table in tables:
+        tlo.embedding_lookup(table, torch.tensor([1]), grad_layout="rows").sum().backward()
+    tables[1].data = torch.ones(shape)
+    optimizer = tlo.optim.AdamW(tables)
+    with pytest.raises(ValueError, match=r"gradient has shape \[4, 2\]"):
+        optimizer.step()
+    assert all((table == 1).all() for table in tables) and not optimizer.state
+
+
 def test_a_schedule_may_end_a_rounding_error_below_zero():
     table = torch.nn.Parameter(torch.ones(4, 2))
     optimizer = tlo.optim.SGD([table], lr=-5e-18)  # As LinearLR(end_factor=0) can leave it.

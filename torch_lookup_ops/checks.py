@@ -10,7 +10,8 @@ from torch import Tensor
 INDEX_DTYPES = frozenset(
     getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
 )
-FLOAT_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+FLOAT_DTYPES = (torch.float32, torch.float64, *HALF_DTYPES)
 
 
 def check_is_tensor(op: str, **arguments: object) -> None:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import torch
 
 from .._compat import size_hint
-from ..checks import FLOAT_DTYPES, INDEX_DTYPES
+from ..checks import FLOAT_DTYPES, HALF_DTYPES, INDEX_DTYPES
 from .parse import refusal
 from .plan import Plan, matrix_sizes
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 _SUPPORTED = frozenset([*FLOAT_DTYPES, *INDEX_DTYPES, torch.complex64, torch.complex128])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .dtypes import HALF_DTYPES
+from ..checks import HALF_DTYPES
 from .parse import distinct
 from .plan import Plan, matrix_axes
 

@@ -14,7 +14,7 @@ from ..indexing import POLICIES, padding_id
 from ..ops.bag import REDUCTIONS, embedding_bag
 from ..ops.bag_rules import starts_of
 from ..ops.collection import NAME, stack_ids
-from .embedding import empty_table
+from .embedding import as_integer, empty_table
 
 
 class EmbeddingBagCollection(torch.nn.Module):
@@ -44,7 +44,11 @@ class EmbeddingBagCollection(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        sizes = list(table_sizes)
+        sizes = list(map(as_integer, table_sizes))
+        dim, padding_idx = as_integer(dim), as_integer(padding_idx)
+        check_int64(NAME, "dim", dim)
+        if dim < 0:
+            raise ValueError(f"{NAME}: dim is {dim}, but must be at least 0.")
         for size in sizes:
             check_int64(NAME, "each of table_sizes", size)
         if not sizes or min(sizes) < 1:

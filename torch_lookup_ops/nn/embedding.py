@@ -15,6 +15,11 @@ from ..ops.lookup import embedding_lookup
 from ..ops.renorm import renorm_rows_
 
 
+def as_integer(value: Any) -> Any:
+    """torch's modules take a tensor for an integer, as in `Embedding(ids.max() + 1, width)`."""
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+
+
 def empty_table(rows: int, width: int, device: Any, dtype: torch.dtype | None) -> Tensor:
     like = torch.empty(0, device=device, dtype=dtype)
     return backend_for(like).empty_table((rows, width), like.dtype, like.device)
@@ -62,6 +67,8 @@ class _TableOptions(torch.nn.Module):
         grad_layout: str | None = None,
     ) -> None:
         name = type(self).__name__
+        padding_idx, row_offset = as_integer(padding_idx), as_integer(row_offset)
+        self.num_embeddings = as_integer(self.num_embeddings)
         check_int64(name, "row_offset", row_offset)
         check_choice(name, "out_of_range", out_of_range, POLICIES)
         if self.sparse and grad_layout not in (None, "coo"):

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -11,13 +11,13 @@ from .._compat import distributed_like, never_compiled
 from ..backends import backend_for
 from ..backends.matrices import as_matrix, as_summable
 from ..backends.types import RowSums, Rule, Update
+from ..checks import HALF_DTYPES, check_shape
 from ..gradients.row_grad import RowGrad
 from ..gradients.row_store import RowStore
 from ..shards import is_dtensor, local_part
 from .settings import Group, check_implementation, check_number, is_in_capture
 from .sharded import has_split_rows, placed_gradient, update_split_rows
 from .state import (
-    HALF_DTYPES,
     State,
     check_state,
     loaded_state,
@@ -176,6 +176,7 @@ class RowOptimizer(torch.optim.Optimizer):
             raise TypeError(
                 f"{name}: a parameter has dtype {parameter.dtype}, which cannot be trained."
             )
+        check_shape(name, "a parameter's gradient", cast(Tensor, parameter.grad), parameter.shape)
         if is_dense and self._torch_can_step(parameter):
             self._check_torch_step(group, parameter)
         elif group["differentiable"]:

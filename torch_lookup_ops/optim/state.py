@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ..backends import backend_for
 from ..backends.matrices import as_summable
+from ..checks import HALF_DTYPES
 from ..shards import empty_like_shards, is_dtensor, local_part
 from .settings import Group
 from .sharded import shard_number
 
 State = dict[str, Any]
 
-HALF_DTYPES = (torch.float16, torch.bfloat16)
 _SEED_LIMIT = 2**62
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
