@@ -119,7 +119,8 @@ def test_sizes_of_one_compile(compiled):
     backward(module(ids(1), offsets))
     tlo.optim.RowwiseAdagrad(module.parameters()).step()
     backward(tlo.log_softmax_take(table, ids(1)))
-    tlo.embedding_lookup(tlo.quantize(torch.ones(1, 1)), ids(1), row_offset=1, out_of_range="wrap")
+    for stored in (table, tlo.quantize(torch.ones(1, 1))):
+        tlo.embedding_lookup(stored, ids(1), row_offset=1, out_of_range="wrap")
     kernels.matrix_products(torch.ones(1, 1, 1), torch.ones(1, 1), Bags(ids(1, 1)))
     assert {kernel.name for kernel in compiled} == launched_kernels() - {"_fill_labelled"}
 

@@ -1,15 +1,13 @@
 # Checks of the Triton kernels, with and without a GPU. The Makefile includes this file.
 # Only the files that can reach the kernels, since the others need more packages.
-GPU_TESTS = $(shell grep -lE '[( ]backend[,)]|Membership\.of|gpu_support' tests/test_*.py)
+GPU_TESTS = $(shell grep -lE '[( "]backend[",)]|Membership\.of|gpu_support' tests/test_*.py)
 
 .PHONY: test-triton test-gpu bench-gpu build-gpu
 
 # Triton is installed apart from the environment, so that `make test` runs without it.
 TRITON_VERSION ?= 3.9.0
 TRITON_FOLDER = build/triton-$(TRITON_VERSION)
-WITH_TRITON = PYTHONPATH=$(TRITON_FOLDER) TRITON_CACHE_DIR=$(abspath $(TRITON_FOLDER))/cache
-# These take the interpreter longest, and reach no kernel that the others miss. FULL=1 runs them.
-SLOW_TO_INTERPRET := gradcheck every_width small_steps random_equations a_frequent_id_is_summed
+WITH_TRITON = PYTHONPATH=$(TRITON_FOLDER):tests TRITON_CACHE_DIR=$(abspath $(TRITON_FOLDER))/cache
 
 build/triton-%/.ready: | build
 	rm -rf $(@D)
@@ -19,7 +17,7 @@ build/triton-%/.ready: | build
 test-triton: build $(TRITON_FOLDER)/.ready
 	$(WITH_TRITON) $(VENV)/bin/python -m pytest tests/compile_kernels.py
 	$(WITH_TRITON) TRITON_INTERPRET=1 $(VENV)/bin/python -m pytest -m "triton and not large" \
-		$(if $(FULL),,-k "triton $(SLOW_TO_INTERPRET:%=and not %)") $(GPU_TESTS) $(ARGS)
+		$(if $(FULL),,-p gpu_sample) $(GPU_TESTS) $(ARGS)
 
 # These use the Python, torch and Triton that the machine has, and install nothing. The package
 # needs one CPU library to import, so they build the plainest.

@@ -13,6 +13,9 @@ from torch.testing import assert_close
 import torch_lookup_ops as tlo
 from torch_lookup_ops import backends
 from torch_lookup_ops.backends.types import Backend, Bags, RowSums, Rule, Update
+from torch_lookup_ops.contraction.fusion import Kind
+from torch_lookup_ops.ops.contract_rows import contract_rows
+from torch_lookup_ops.ops.operand import Operand
 
 pytestmark = gpu_support.MARKS
 pytest.importorskip("triton")
@@ -125,6 +128,53 @@ def test_settings_may_be_on_the_device(kernels):
     update = Update(Rule.ADAMW, torch.tensor(0.5), 0.25, gain=1.0, correction=torch.tensor(2.0))
     kernels.sums_update(sums, table, states, update)
     assert table.tolist() == [[1, 1], [0.5, 1]]
+
+
+def test_settings_may_be_tensors_on_the_host():
+    def moved(optimizer, **settings):
+        table = torch.nn.Parameter(torch.zeros(1, 1))
+        optimizer = optimizer([table], lr=1, **settings)
+        tlo.embedding_lookup(table, torch.tensor([0]), grad_layout="rows").sum().backward()
+        for _ in range(2):
+            optimizer.step()
+        return -table.item()
+
+    half = torch.tensor([0.5], device="cpu")
+    assert moved(tlo.optim.SGD, momentum=0.25, dampening=half) == 1.75
+    expected = 1 / 1.5 + 1 / 1.5 / (2**0.5 + 0.5)
+    assert moved(tlo.optim.Adagrad, eps=half, lr_decay=half) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("layout", ["dense", "rows"])
+def test_an_upstream_gradient_that_has_no_memory(layout):
+    """The derivative of sgn is a tensor of zeros whose pointer is null."""
+    table, ids = torch.randn(3, 2, 2, requires_grad=True), torch.tensor([[0, 1], [1, 1]])
+    x, rows = torch.randn(2, 2, requires_grad=True), tlo.Rows(table, ids[0], grad_layout=layout)
+    for result in [
+        tlo.embedding_lookup(table, ids, grad_layout=layout),
+        tlo.embedding_bag(table, ids, reduce="sum", weights=x, grad_layout=layout),
+        tlo.take_along_axis(x, ids),
+        tlo.log_softmax_take(x, ids),
+        tlo.einsum("bij,bij->b", rows, rows),
+        tlo.einsum("bij,bj->bi", rows, x),
+    ]:
+        result.sgn().sum().backward()
+    assert not table.grad.any() and not x.grad.any()
+
+
+@pytest.mark.parametrize(
+    "change, error, message",
+    [
+        ({"ids": torch.tensor([0.5])}, TypeError, "ids must have an integer dtype"),
+        ({"out_of_range": "drop"}, ValueError, "out_of_range is 'drop'"),
+    ],
+)
+def test_a_fused_step_is_checked_before_its_kernel_runs(change, error, message):
+    """The CPU's kernels check their own arguments, but these do not."""
+    good = Operand(torch.ones(2, 3), torch.tensor([1]))
+    bad = gpu_support.map_tensors(lambda x: x.to(DEVICE), good._replace(**change))
+    with pytest.raises(error, match=message):
+        contract_rows.of(Kind.DOTS, "bd,bd->b", torch.float32, [good, bad])
 
 
 @pytest.mark.parametrize("row_stride", [2**29 + 16, 2**31 + 16])

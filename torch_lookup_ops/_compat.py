@@ -35,6 +35,7 @@ never_compiled: Any = torch._disable_dynamo  # Unlike compiler.disable, imports 
 # Native code that asks such a tensor for its memory gets an error, not a null pointer.
 guard_data_pointer = _C._set_throw_on_mutable_data_ptr
 assert_on_device = torch._assert_async
+is_zero_tensor = Tensor._is_zerotensor
 AMP_UNSCALE = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
 TO_COPY = torch.ops.aten._to_copy.default
 

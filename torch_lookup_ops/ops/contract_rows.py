@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._compat import is_being_compiled
+from ..backends import backend_for, cpu
 from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES, check_floats
 from ..contraction.dtypes import working_dtype
@@ -157,7 +158,9 @@ class ContractRows(Operator):
         return args[0].new_empty(self.check(*args), dtype=args[-1])
 
     def _run(self, *args: Any) -> Tensor:
-        # The primitives refuse what is unsafe, so most checks can wait until they do.
+        if backend_for(args[0]) is not cpu:
+            return super()._run(*args)
+        # The CPU's primitives refuse what is unsafe, so most checks can wait until they do.
         try:
             return self.compute(*args)
         except REFUSALS as error:

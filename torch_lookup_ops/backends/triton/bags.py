@@ -8,9 +8,9 @@ from torch import Tensor
 from ..coding import Coding
 from ..types import Bags, Factor, accumulator_of
 from .grouping import check_ids
-from .launch import blocks, launch
+from .launch import blocks, in_memory, launch
 from .layouts import tile_of
-from .numbers import divided
+from .numbers import divided, float_of
 from .pooling import RUN, Terms, Tile, sum_segments, weighted_rows, with_run_sums
 from .resolve import PADDING, ids_of, require_accepted
 from .segments import bounds_of, segments_of
@@ -23,7 +23,7 @@ def bag_terms(table: Table | Codes, weights: Tensor | None, bags: Bags) -> Terms
     segments, ids = segments_of(bags), ids_of(bags, table.data.shape[0])
     if table.width == 0:
         check_ids(ids, segments.entries)
-    flat_weights = None if weights is None else weights.resolve_neg().contiguous()
+    flat_weights = None if weights is None else in_memory(weights).contiguous()
     return Terms(table, ids, flat_weights, segments)
 
 
@@ -76,7 +76,7 @@ def _max_bags(
     bags, columns = tile_of(result.width, SEGMENTS, COLUMNS)
     exists = bags < terms.segments.total
     begin, end = bounds_of(terms.segments, bags, exists)
-    best = tl.full((SEGMENTS, ENTRIES, COLUMNS), 0, terms.table.accumulator)
+    best = tl.full((SEGMENTS, ENTRIES, COLUMNS), 0, float_of(terms.table.precision))
     places = tl.full(best.shape, _NO_ENTRY, tl.int64)
     longest, done = tl.max(end - begin), tl.full((), 0, tl.int64)
     while done < longest:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..types import Bags, RowSums, accumulator_of
-from .launch import blocks, launch
+from .launch import blocks, in_memory, launch
 from .layouts import Layout, block_of, offset_of
 from .numbers import widened
 from .resolve import Ids, ids_of, require_accepted, rows_of
@@ -112,7 +112,7 @@ def group_entries(
     rows, starts, sources = (order.new_empty(size) for size in (slots, slots + 1, count))
     sorted_weights = None
     if weights is not None:
-        weights = weights.resolve_neg().contiguous()
+        weights = in_memory(weights).contiguous()
         sorted_weights = weights.new_empty(count, dtype=accumulator_of(values.dtype))
     inputs = keys, order, changes, targets.rows, segments, weights, slots
     outputs = rows, starts, sources, sorted_weights

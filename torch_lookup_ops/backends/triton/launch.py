@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..._compat import assert_on_device
+from ..._compat import assert_on_device, is_zero_tensor
 
 # For the fields of a kernel's argument. Looking one up is faster than making it.
 constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
@@ -20,6 +20,13 @@ def blocks(count: int, size: int) -> int:
 def power_of_two(count: int, most: int) -> int:
     """The least power of two that holds `count`, or `most`."""
     return min(1 << max(count - 1, 0).bit_length(), most)
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """A kernel sees only the pointer. The zero gradients that autograd makes have a null one."""
+    if is_zero_tensor(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_conj().resolve_neg()
 
 
 def launch(kernel: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..types import Bags, Labels, accumulator_of
 from .grouping import Targets, group_entries
-from .launch import blocks, constant, launch, power_of_two
+from .launch import blocks, constant, in_memory, launch, power_of_two
 from .layouts import Layout, block_of, merged_layout, multiple, offset_of, vector_length
 from .numbers import rounded, widened
 from .resolve import Ids, ids_of, require_accepted, rows_of
@@ -37,7 +37,7 @@ class _Scores(NamedTuple):
 
 
 def _scores_of(tensor: Tensor) -> _Scores:
-    tensor = tensor.resolve_neg()
+    tensor = in_memory(tensor)
     shape, strides = tensor.shape, tensor.stride()
     layout = merged_layout(shape[:-1], strides[:-1])
     vector = constant(vector_length(tensor.element_size(), shape[-1], *layout.strides))
@@ -231,7 +231,7 @@ def log_softmax_gradient(
     scores, target, count = _scores_of(logits), _scores_of(out), labels.indices.shape[-1]
     # The forward pass has accepted the labels, so there is no verdict to wait for.
     ids = ids_of(Bags(labels.indices, None, 0, "zero", labels.ignore_index), scores.classes)
-    upstream, norms = upstream.to(norms.dtype).resolve_neg().contiguous(), norms.contiguous()
+    upstream, norms = in_memory(upstream).to(norms.dtype).contiguous(), norms.contiguous()
     factors = norms.new_empty(scores.positions) if count > 1 else None
     coldness = 1 / labels.temperature
     arguments = ids, coldness, upstream, norms, factors, target

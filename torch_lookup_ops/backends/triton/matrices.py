@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..types import Bags, accumulator_of
 from .grouping import check_ids
-from .launch import blocks, launch, power_of_two
+from .launch import blocks, in_memory, launch, power_of_two
 from .layouts import tile_of
-from .numbers import widened
+from .numbers import float_of, widened
 from .resolve import Ids, ids_of, require_accepted, rows_of
 from .tables import Table, read_rows, table_of, write_rows
 
@@ -43,7 +43,7 @@ def _multiply_matrices(
     entries, outputs = tl.where(entries < count, entries, -1)[:, None], outputs[None, :]
     starts = matrices.data + rows * matrices.matrix_stride + outputs * matrices.output_stride
     wanted, own = (rows >= 0) & (outputs < result.width), tl.where(rows >= 0, entries, -1)
-    sums = tl.full((ENTRIES, OUTPUTS, INPUTS), 0, result.accumulator)
+    sums = tl.full((ENTRIES, OUTPUTS, INPUTS), 0, float_of(result.precision))
     done = tl.full((), 0, tl.int64)
     while done < vectors.width:
         inputs = done + tl.arange(0, INPUTS)[None, None, :]
@@ -61,7 +61,7 @@ def _tile_sides(near: int, far: int) -> tuple[int, int]:
 
 
 def matrix_products(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
-    table, count = table.resolve_neg(), vectors.shape[0]
+    table, count = in_memory(table), vectors.shape[0]
     (height, width), ids = table.shape[1:], ids_of(bags, table.shape[0])
     result = table.new_empty((count, height), dtype=accumulator_of(table.dtype))
     if height == 0:

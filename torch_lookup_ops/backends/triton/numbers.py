@@ -8,6 +8,12 @@ import triton
 import triton.language as tl
 
 
+@triton.constexpr_function
+def float_of(bits: int) -> tl.dtype:
+    """Arguments carry no dtype, since Triton fails to write one as JSON for its compile hooks."""
+    return tl.float64 if bits == 64 else tl.float32
+
+
 @triton.jit
 def widened(values: tl.tensor) -> tl.tensor:
     """In the accumulator dtype."""

@@ -13,7 +13,7 @@ import triton.language as tl
 from ..types import accumulator_of
 from .launch import blocks, constant, launch, power_of_two
 from .layouts import tile_of
-from .numbers import widened
+from .numbers import float_of, widened
 from .resolve import PADDING, Ids, rows_of
 from .segments import Segments, bounds_of, segment_of
 from .tables import Codes, Outers, Table, read_rows, table_of, write_rows
@@ -131,7 +131,7 @@ def sum_segments(
     terms: Terms, begin: tl.tensor, end: tl.tensor, columns: tl.tensor, ENTRIES: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """A [segments, columns] tile of sums, and how many entries other than padding were read."""
-    sums = tl.full((begin.shape[0], ENTRIES, columns.shape[0]), 0, terms.table.accumulator)
+    sums = tl.full((begin.shape[0], ENTRIES, columns.shape[0]), 0, float_of(terms.table.precision))
     counts = tl.full((begin.shape[0], ENTRIES), 0, tl.int64)
     for level in tl.static_range(terms.levels):
         first_run = (begin + RUN - 1) // RUN
@@ -161,7 +161,7 @@ def _sum_runs(
     wanted = first + SPAN <= segment_end
     begin = runs * RUN
     end = tl.where(wanted, begin + RUN, begin)
-    sums = tl.full((SEGMENTS, ENTRIES, COLUMNS), 0, terms.table.accumulator)
+    sums = tl.full((SEGMENTS, ENTRIES, COLUMNS), 0, float_of(terms.table.precision))
     counts = tl.full((SEGMENTS, ENTRIES), 0, tl.int64)
     sums, _ = _add_items(sums, counts, terms, begin, end, end, end, columns, LEVEL - 1)
     rows = _run_rows(terms, runs, wanted, LEVEL)

@@ -14,6 +14,7 @@ from .bags import bag_terms
 from .grouping import check_ids
 from .launch import blocks, constant, launch
 from .layouts import block_of, tile_of
+from .numbers import float_of
 from .pooling import Terms, Tile
 from .resolve import Ids, ids_of, require_accepted, rows_of
 from .segments import Segments, segment_of
@@ -63,7 +64,7 @@ def _products(
     """A tile of products. An entry without a row gives zeros, whatever its vectors hold."""
     exists = entries < product.terms.segments.entries
     rows = rows_of(product.terms.ids, entries, exists)
-    values = tl.full((1, 1), 1, product.terms.table.accumulator)
+    values = tl.full((1, 1), 1, float_of(product.terms.table.precision))
     for at in tl.static_range(product.count):
         own = bags
         if product.vectors[at].has_ids:
@@ -90,7 +91,7 @@ def _write_dots(
 ) -> None:
     entries = block_of(tl.program_id(0), ENTRIES)
     bags = segment_of(product.terms.segments, entries)
-    sums = tl.full((ENTRIES, COLUMNS), 0, product.terms.table.accumulator)
+    sums = tl.full((ENTRIES, COLUMNS), 0, float_of(product.terms.table.precision))
     done = tl.full((), 0, tl.int64)
     while done < product.terms.table.width:
         sums += _products(product, entries, bags, done + tl.arange(0, COLUMNS)[None, :])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import indexing
 from ..types import Bags
-from .launch import constant, enforce, new_verdict
+from .launch import constant, enforce, in_memory, new_verdict
 from .layouts import Layout, layout_of, offset_of
 
 MISSING = tl.constexpr(indexing.MISSING)
@@ -36,7 +36,7 @@ def ids_of(
     verdict: Tensor | None = None,
 ) -> Ids:
     """Ids that share a `verdict` cost one wait for the device between them."""
-    data, policy = bags.ids.resolve_neg(), bags.out_of_range
+    data, policy = in_memory(bags.ids), bags.out_of_range
     if not indexing.can_refuse(size, policy):
         verdict = None
     elif verdict is None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..matrices import as_matrix, from_summable
 from ..types import Bags
 from .grouping import Targets, check_ids, group_entries
-from .launch import blocks, launch, power_of_two
+from .launch import blocks, in_memory, launch, power_of_two
 from .layouts import Layout, merged_layout, multiple, offset_of, tile_of, vector_length
 from .resolve import Ids, ids_of, require_accepted, rows_of
 from .row_sums import bag_transpose, sums_dense
@@ -162,7 +162,7 @@ def _can_write(out: Tensor, *inputs: Tensor) -> bool:
 def lookup(
     table: Tensor, ids: Tensor, row_offset: int, out_of_range: str, out: Tensor | None = None
 ) -> Tensor:
-    table, ids = table.resolve_conj().resolve_neg(), ids.resolve_neg()
+    table, ids = in_memory(table), in_memory(ids)
     rule = Bags(ids, None, row_offset, out_of_range)
     return _gather(table, 0, _lookup_selection(table, ids), rule, False, out)
 
@@ -181,7 +181,7 @@ def take(
     out_of_range: str,
     out: Tensor | None = None,
 ) -> Tensor:
-    x, indices, axis = x.resolve_conj().resolve_neg(), indices.resolve_neg(), axis % x.dim()
+    x, indices, axis = in_memory(x), in_memory(indices), axis % x.dim()
     selection = _take_selection(x.shape, x.stride(), indices, axis, broadcast)
     return _gather(x, axis, selection, Bags(indices, None, 0, out_of_range), True, out)
 
@@ -209,7 +209,7 @@ def take_transpose(
     broadcast: bool,
     out_of_range: str,
 ) -> Tensor:
-    axis, rule = axis % len(shape), Bags(indices.resolve_neg(), None, 0, out_of_range)
+    axis, rule = axis % len(shape), Bags(in_memory(indices), None, 0, out_of_range)
     if values.numel() == 0 or math.prod(shape) == 0:
         check_ids(ids_of(rule, shape[axis], None, True), indices.numel())
         return values.new_zeros(shape)

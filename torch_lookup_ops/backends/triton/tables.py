@@ -9,32 +9,31 @@ from torch import Tensor
 
 from ..coding import Coding
 from ..types import accumulator_of
-from .launch import constant
+from .launch import constant, in_memory
 from .layouts import multiple, vector_length
-from .numbers import rounded, widened
+from .numbers import float_of, rounded, widened
 
 _FLOATS, _CODES, _OUTERS = map(tl.constexpr, range(3))
-_ACCUMULATORS = {torch.float32: tl.constexpr(tl.float32), torch.float64: tl.constexpr(tl.float64)}
 
 
 class Table(NamedTuple):
-    """`vector` divides `width` and `row_stride`."""
+    """`vector` divides `width` and `row_stride`. Rows are read as floats of `precision` bits."""
 
     data: Any
     row_stride: Any
     column_stride: Any
     width: Any
     vector: tl.constexpr
-    accumulator: tl.constexpr
+    precision: tl.constexpr
     kind: tl.constexpr = _FLOATS
 
 
 def table_of(matrix: Tensor) -> Table:
-    matrix = matrix.resolve_neg()
+    matrix = in_memory(matrix)
     width, (row_stride, column_stride) = matrix.shape[1], matrix.stride()
     vector = constant(vector_length(matrix.element_size(), width, row_stride))
-    accumulator = _ACCUMULATORS[accumulator_of(matrix.dtype)]
-    return Table(matrix, row_stride, column_stride, width, vector, accumulator)
+    precision = constant(8 * accumulator_of(matrix.dtype).itemsize)
+    return Table(matrix, row_stride, column_stride, width, vector, precision)
 
 
 class Codes(NamedTuple):
@@ -47,7 +46,7 @@ class Codes(NamedTuple):
     bits: tl.constexpr
     bias: tl.constexpr
     group_size: tl.constexpr  # 0 where a row is one group.
-    accumulator: tl.constexpr = _ACCUMULATORS[torch.float32]
+    precision: tl.constexpr = constant(32)
     kind: tl.constexpr = _CODES
 
 
@@ -76,7 +75,7 @@ class Outers(NamedTuple):
     left: Table
     right: Table
     width: Any
-    accumulator: tl.constexpr
+    precision: tl.constexpr
     kind: tl.constexpr = _OUTERS
 
     @property
@@ -87,7 +86,7 @@ class Outers(NamedTuple):
 
 def outers_of(left: Tensor, right: Tensor) -> Outers:
     tables = table_of(left), table_of(right)
-    return Outers(*tables, left.shape[1] * right.shape[1], tables[1].accumulator)
+    return Outers(*tables, left.shape[1] * right.shape[1], tables[1].precision)
 
 
 @triton.jit
@@ -130,7 +129,7 @@ def read_rows(table: tl.tuple, rows: tl.tensor, columns: tl.tensor) -> tl.tensor
     elif table.kind == _OUTERS:
         rows = tl.where(columns < multiple(table.width, table.right.vector), rows, -1)
         width = multiple(table.right.width, table.right.vector)
-        left = _loaded(table.left, rows, columns // width).to(table.accumulator)
+        left = _loaded(table.left, rows, columns // width).to(float_of(table.precision))
         values = left * _loaded(table.right, rows, columns % width)
     else:
         values = _loaded(table, rows, columns)

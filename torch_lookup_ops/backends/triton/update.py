@@ -13,7 +13,7 @@ from .. import portable
 from ..types import RowSums, Rule, Update
 from .launch import blocks, is_capturing, launch
 from .layouts import block_of, tile_of
-from .numbers import divided, rounded_at_random, square_root
+from .numbers import divided, float_of, rounded_at_random, square_root
 from .pooling import Terms, Tile, sum_segments
 from .row_sums import groups_of, terms_of
 from .tables import Table, cells_of, read_rows, table_of, write_rows
@@ -204,7 +204,7 @@ def _update_groups(
     seed = seed.to(tl.int64)
     if replays is not None:
         seed += tl.load(replays)
-    REAL: tl.constexpr = table.accumulator
+    REAL: tl.constexpr = float_of(table.precision)
     settings = _Settings(
         tl.full((), sign, REAL),
         tl.full((), lr, REAL),
@@ -258,13 +258,14 @@ def _replays(table: Tensor) -> Tensor | None:
     return counter.add_(1) if is_capturing(table.device) else zero
 
 
-def _scheduled(update: Update, device: torch.device) -> Tensor | None:
-    """The settings that change from step to step, if any of them is on the device."""
+def _split_schedule(update: Update, device: torch.device) -> tuple[Update, Tensor | None]:
+    """Moves the settings that change from step to step into one tensor, if any is a tensor."""
     values = (update.lr, update.weight_decay, update.correction)
     if not any(isinstance(value, Tensor) for value in values):
-        return None
+        return update, None
     zero = torch.zeros(1, dtype=torch.float64, device=device)
-    return torch.cat([zero + value for value in values])
+    scheduled = torch.cat([zero + (x.reshape(()) if isinstance(x, Tensor) else x) for x in values])
+    return update._replace(lr=0.0, weight_decay=0.0, correction=0.0), scheduled
 
 
 def _tile_for(width: int, length: int, rowwise: bool) -> Tile:
@@ -287,14 +288,14 @@ def sums_update(sums: RowSums, table: Tensor, states: Sequence[Tensor], update: 
     rowwise = update.rule == Rule.ROWWISE_ADAGRAD
     tile = _tile_for(width, length, rowwise)
     programs = blocks(count, tile.segments) if rowwise else tile.programs(count, width)
-    numbers = [0.0 if isinstance(value, Tensor) else float(value) for value in update[1:8]]
+    fixed, scheduled = _split_schedule(update, table.device)
     launch(
         _update_groups,
         programs,
         table.device,
         *(terms, sums.rows.contiguous(), weights, *[*held, None, None, None][:3]),
-        *(-1.0 if update.maximize else 1.0, *numbers, update.seed),
-        *(_scheduled(update, table.device), _replays(table)),
+        *(-1.0 if update.maximize else 1.0, *map(float, fixed[1:8]), update.seed),
+        *(scheduled, _replays(table)),
         RULE=update.rule.name,
         DECAYS=update.rule != Rule.ADAMW and update.weight_decay != 0,
         NESTEROV=bool(update.nesterov),
