@@ -147,6 +147,17 @@ def test_compiled_autograd_records_eager_calls():
     assert table.grad[:, 0].tolist() == [0, 5, 0, 2]
 
 
+def test_compiled_autograd_is_not_upset_by_our_module_hooks():
+    import torch_lookup_ops.distributed  # noqa: F401
+
+    module = tlo.nn.Embedding(4, 2, grad_layout="rows")
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda ids: module(ids).sum().backward(), backend="aot_eager")(
+            torch.tensor([1, 1, 3])
+        )
+    assert module.weight.grad[:, 0].tolist() == [0, 2, 0, 1]
+
+
 def test_bad_indices_raise_under_inductor():
     @torch.compile(fullgraph=True)
     def both(table, ids, indices):

@@ -14,7 +14,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._compat import after_backward, is_joining, never_compiled, output_tensors, reduces_in_python
+from ._compat import (
+    after_backward,
+    hidden_from_dynamo,
+    is_joining,
+    never_compiled,
+    output_tensors,
+    reduces_in_python,
+)
 from .gradients.row_grad import RowGrad
 from .gradients.row_store import RowStore
 from .nn.collection import EmbeddingBagCollection
@@ -168,6 +175,7 @@ def _after_forward(ddp: DistributedDataParallel, _: Any, output: Any) -> None:
             watcher.after_forward(ddp, output)
 
 
+@hidden_from_dynamo
 def _on_submodule(parent: nn.Module, name: str, model: Any) -> None:
     if not (isinstance(parent, DistributedDataParallel) and name == "module"):
         return

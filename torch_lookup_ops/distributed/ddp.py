@@ -6,6 +6,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from .._compat import hidden_from_dynamo
 from ..data_parallel import REPLICAS
 from ..shards import is_dtensor
 from .channel import channel_of
@@ -22,6 +23,7 @@ def _check_covered(name: str, table_ranks: list[int], ddp: DistributedDataParall
         )
 
 
+@hidden_from_dynamo
 def _on_submodule(parent: nn.Module, name: str, model: Any) -> None:
     """DDP stores the model just before it broadcasts the parameters and builds its buckets."""
     if not (isinstance(parent, DistributedDataParallel) and name == "module"):
