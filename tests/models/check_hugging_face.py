@@ -8,6 +8,7 @@ import copy
 import os
 from pathlib import Path
 
+import onnxruntime
 import pytest
 import safetensors.torch
 import torch
@@ -102,6 +103,18 @@ def test_three_modules_that_share_a_quantized_table(tmp_path):
     results = [each(ids, decoder_input_ids=ids).logits for each in (twin, model, floats)]
     assert_close(*results[:2], rtol=0, atol=0)
     assert (results[1] - results[2]).norm() < 0.02 * results[2].norm()
+
+
+def test_a_quantized_model_in_onnx_runtime(tmp_path):
+    model, tokenizer = load(MINILM)
+    tlo.convert(model, bits=4)
+    batch = dict(tokenizer(SENTENCES, padding=True, return_tensors="pt"))
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(model, (), path, kwargs=batch, external_data=False, verbose=False)
+    feed = {name: tensor.numpy() for name, tensor in batch.items()}
+    result = onnxruntime.InferenceSession(path).run(None, feed)[0]
+    assert_close(torch.from_numpy(result), model(**batch)[0], rtol=0, atol=1e-4)
+    assert path.stat().st_size / 1e6 < 1.05 * megabytes(model)
 
 
 @torch.no_grad()

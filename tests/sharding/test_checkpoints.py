@@ -123,6 +123,8 @@ def test_what_does_not_match_is_refused_before_anything_changes(world, tmp_path)
         load_checkpoint(tmp_path, model, optimizer, step=0)
     with pytest.raises(ValueError, match=r"groups hold \[\['table.weight', 'head.weight'"):
         load_checkpoint(tmp_path, model, OPTIMIZERS["AdamW"](list(model.parameters())[::-1]))
+    with pytest.raises(ValueError, match="is AdamW, but this one is SGD"):
+        load_checkpoint(tmp_path, model, OPTIMIZERS["SGD"](model.parameters()))
     with pytest.raises(ValueError, match=r"has \['head.bias', 'head.weight'\]"):
         load_checkpoint(tmp_path, torch.nn.ModuleDict({"table": model.module.table}))
     with pytest.raises(ValueError, match=r"table.weight has shape \[24, 4\]"):
@@ -130,6 +132,25 @@ def test_what_does_not_match_is_refused_before_anything_changes(world, tmp_path)
     with pytest.raises(RuntimeError, match="same names"):
         save_checkpoint(tmp_path, 2, model.module.head if dist.get_rank() else model)
     assert contents(model, optimizer) == before
+
+
+@pytest.mark.parametrize("number", [float, torch.tensor])
+def test_a_schedule_resumes(tmp_path, number):
+    def make():
+        model = torch.nn.Linear(2, 2)
+        return model, tlo.optim.SGD(model.parameters(), lr=number(8.0))
+
+    first, second = make(), make()
+    save_checkpoint(tmp_path, 0, *first)
+    schedule = torch.optim.lr_scheduler.LambdaLR(first[1], lambda step: 0.5**step)
+    first[1].step()
+    schedule.step()
+    save_checkpoint(tmp_path, 1, *first)
+    done = load_checkpoint(tmp_path, *second)
+    torch.optim.lr_scheduler.LambdaLR(second[1], lambda step: 0.5**step, last_epoch=done - 1)
+    assert [second[1].param_groups[0][key] for key in ("lr", "initial_lr")] == [4, 8]
+    load_checkpoint(tmp_path, *second, step=0)
+    assert second[1].param_groups[0]["lr"] == 8
 
 
 def test_a_state_dict_must_hold_this_ranks_rows(world, tmp_path):

@@ -301,6 +301,8 @@ def test_ranks_that_are_out_of_step_all_raise(world):
 
 
 def test_bad_set_ups_are_explained(world):
+    with pytest.raises(RuntimeError, match="cannot be exported"):
+        torch.export.export(ShardedEmbedding(ROWS, DIM), (torch.tensor([1]),))
     with pytest.raises(ValueError, match="nothing to average"):
         DDP(ShardedEmbedding(ROWS, DIM))
     with pytest.raises(ValueError, match="ignored_modules"):

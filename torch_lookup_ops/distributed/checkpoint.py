@@ -22,7 +22,6 @@ from ..checks import check_int64, check_shape
 from ..shards import empty_like_shards, is_dtensor
 from .blocks import BlockPlanner
 
-_STATE_PATH = ("optimizer", "state")
 # What DDP, torch.compile and activation checkpointing put into a parameter's name.
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
@@ -84,6 +83,7 @@ def save_checkpoint(
     state: dict[str, Any] = {"model": weights}
     if optimizer is not None:
         state |= {"optimizer": optimizer.state_dict(), "trained": trained}
+        state["optimizer_class"] = type(optimizer).__name__
     _run(dcp.save, state, folder, planner=BlockPlanner())
     return folder
 
@@ -104,11 +104,23 @@ def _room_for_state(optimizer: Optimizer, metadata: Any) -> dict[str, dict[str, 
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     state: dict[str, dict[str, Any]] = {}
     for key, path in metadata.planner_data.items():
-        if path[:2] == _STATE_PATH:
+        if path[:2] == ("optimizer", "state"):
             number, name = path[2:]
             room = _room_for(metadata.state_dict_metadata[key], name, parameters[int(number)])
             state.setdefault(number, {})[name] = room
     return state
+
+
+def _room_for_groups(optimizer: Optimizer, metadata: Any) -> list[dict[str, Any]]:
+    """The checkpoint says what there is here too: a scheduler adds settings, such as initial_lr."""
+    groups: list[dict[str, Any]] = [{} for _ in optimizer.param_groups]
+    for key, path in metadata.planner_data.items():
+        if path[:2] == ("optimizer", "param_groups"):
+            number, name = path[2:]
+            own = optimizer.param_groups[number].get(name)
+            like = own if isinstance(own, torch.Tensor) else torch.empty(0, device="cpu")
+            groups[number][name] = _room_for(metadata.state_dict_metadata[key], name, like)
+    return groups
 
 
 def _check_model(weights: dict[str, Any], metadata: Any) -> None:
@@ -124,11 +136,16 @@ def _check_model(weights: dict[str, Any], metadata: Any) -> None:
             check_shape("load_checkpoint", f"the model's {name}", weight, shape)
 
 
-def _check_optimizer(names: list[list[str]], metadata: Any, folder: Path) -> None:
+def _check_optimizer(kind: str, names: list[list[str]], metadata: Any, folder: Path) -> None:
     if "trained" not in metadata.state_dict_metadata:
         raise ValueError(f"load_checkpoint: {folder} was saved without an optimizer.")
-    saved = {"trained": None}
+    saved = dict.fromkeys(["optimizer_class", "trained"])
     _run(dcp.load, saved, folder)
+    if saved["optimizer_class"] != kind:
+        raise ValueError(
+            f"load_checkpoint: the saved optimizer is {saved['optimizer_class']}, but this one is "
+            f"{kind}. Leave the optimizer out to load only the weights."
+        )
     if saved["trained"] != names:
         raise ValueError(
             f"load_checkpoint: the saved optimizer's groups hold {saved['trained']}, but this "
@@ -163,9 +180,10 @@ def load_checkpoint(
     metadata = dcp.FileSystemReader(finished[step]).read_metadata()
     _check_model(weights, metadata)
     if optimizer is not None:
-        _check_optimizer(trained, metadata, finished[step])
-        state["optimizer"] = optimizer.state_dict() | {
-            "state": _room_for_state(optimizer, metadata)
+        _check_optimizer(type(optimizer).__name__, trained, metadata, finished[step])
+        state["optimizer"] = {
+            "state": _room_for_state(optimizer, metadata),
+            "param_groups": _room_for_groups(optimizer, metadata),
         }
     _run(dcp.load, state, finished[step])
     set_model_state_dict(model, state["model"])

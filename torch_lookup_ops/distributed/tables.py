@@ -160,6 +160,11 @@ class ShardedTable(nn.Module):
 
         Padding that was not fetched is one past the last row. Nested ids give flat ids.
         """
+        if torch.compiler.is_exporting():
+            raise RuntimeError(
+                f"{type(self).__name__} cannot be exported. Use save_checkpoint, and load that "
+                "into a model that has tlo.nn's tables."
+            )
         table = self._checked_weight()
         requests: Tensor | Exception
         try:
