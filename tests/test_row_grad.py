@@ -349,6 +349,7 @@ def test_a_gradient_has_its_parameters_strides_as_fused_optimizers_assume(librar
     assert_close(table.detach(), start.index_add(0, ids, -torch.eye(3)))
 
 
+@pytest.mark.large
 def test_the_norm_of_many_rows_is_the_same_at_any_thread_count(threads):
     table, upstream, norms = torch.zeros(70_001, 2, requires_grad=True), torch.randn(70_001, 2), []
     for number in (1, 3):
