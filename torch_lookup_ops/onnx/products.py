@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from ..backends.types import accumulator_of
-from ..contraction.execute import plain_step
 from ..contraction.fusion import UNIT
+from ..contraction.plain import plain_step
 from ..ops.contract_rows import contract_rows as operator
 from ..ops.contract_rows import factors_of
 from ..ops.fused_steps import without_units

@@ -7,54 +7,25 @@ from typing import Any, ClassVar, cast
 import torch
 from torch import Tensor
 
-from .._compat import distributed_like, never_compiled
+from .._compat import never_compiled
 from ..backends import backend_for
 from ..backends.matrices import as_matrix, as_summable
 from ..backends.types import RowSums, Rule, Update
 from ..checks import HALF_DTYPES, check_shape
-from ..gradients.row_grad import RowGrad
-from ..gradients.row_store import RowStore
-from ..shards import is_dtensor, local_part
+from ..shards import local_part
+from .gradients import gradient_of
 from .settings import Group, check_implementation, check_number, is_in_capture
-from .sharded import has_split_rows, placed_gradient, update_split_rows
+from .sharded import has_split_rows, update_split_rows
 from .state import (
     State,
     check_state,
     loaded_state,
     new_state,
     next_rounding_seed,
-    state_dtype,
     step_count,
 )
 
 _FULL_DTYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
-
-
-def _row_gradient(grad: Tensor) -> RowSums | None:
-    """The rows that were looked up, or None if the gradient is dense."""
-    grad = local_part(grad)
-    if isinstance(grad, RowGrad):
-        return None if grad.store.covers_all_rows else grad.store.padded_sums()
-    if grad.is_sparse and grad.sparse_dim() == 1:
-        return RowStore.of_sparse(grad).padded_sums()
-    return None
-
-
-def _dense_gradient(grad: Tensor) -> Tensor:
-    if is_dtensor(grad):
-        return distributed_like(grad, _dense_gradient(local_part(grad)))
-    if isinstance(grad, RowGrad):
-        return grad.store.read_dense()
-    return grad if grad.layout == torch.strided else grad.to_dense()
-
-
-def _gradient_of(parameter: Tensor) -> RowSums | Tensor | None:
-    grad = placed_gradient(parameter)
-    if grad is None:
-        return None
-    if grad.dtype != parameter.dtype:  # The parameter has a grad_dtype of its own.
-        grad = grad.to(state_dtype(parameter))
-    return _row_gradient(grad) or _dense_gradient(grad)
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -164,7 +135,7 @@ class RowOptimizer(torch.optim.Optimizer):
 
     def _checked_gradients(self, group: Group) -> list[RowSums | Tensor | None]:
         self._check_group(group)
-        gradients = [_gradient_of(parameter) for parameter in group["params"]]
+        gradients = [gradient_of(parameter) for parameter in group["params"]]
         for parameter, gradient in zip(group["params"], gradients, strict=True):
             if gradient is not None:
                 self._check_parameter(group, parameter, isinstance(gradient, Tensor))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..._compat import without_autocast
-from ...contraction.execute import plain_step
 from ...contraction.parse import LETTERS, distinct, spell
+from ...contraction.plain import plain_step
 from ...contraction.plan import matrix_sizes
 from ..types import Engine
 
