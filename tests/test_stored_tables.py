@@ -160,6 +160,8 @@ def resident_bytes(path):
 @pytest.mark.parametrize("quantized", [False, True])
 @pytest.mark.parametrize("library", ["torch", "safetensors"])
 def test_mapped_tables_are_read_in_place(tmp_path, backend, quantized, library):
+    if backend == "triton" and torch.cuda.is_available():
+        pytest.skip("a GPU gets a copy of the whole table")
     path, rows = tmp_path / "table", 64 * 1024
     if quantized:
         codes = torch.arange(1024).byte().expand(rows, -1)

@@ -1,5 +1,7 @@
 """What is particular to the Triton kernels. It runs on a GPU, or in the interpreter."""
 
+import contextlib
+
 import gpu_support
 import numpy as np
 import oracles
@@ -24,6 +26,19 @@ if not gpu_support.BACKENDS:
 
 # The operators by which the host would wait for a GPU.
 WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "unique_consecutive", "_unique2"}
+
+
+@contextlib.contextmanager
+def never_waiting():
+    def waits(event):
+        # On a CPU the device's assertion reads its argument.
+        name = event.name.removeprefix("aten::")
+        return name != "_assert_async" and (name in WAITING or any(map(waits, event.cpu_children)))
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        yield
+    found = [event.name for event in profile.events() if event.cpu_parent is None and waits(event)]
+    assert not found, found
 
 
 @pytest.fixture(autouse=True)
@@ -207,7 +222,7 @@ def test_a_training_step_never_reads_from_the_device(policy):
     matrices = torch.nn.Parameter(torch.randn(5, 3, 4))
     optimizer = tlo.optim.SGD([bags.weight, words.weight, dense, matrices], momentum=0.9)
     ids, offsets = torch.randint(-3, 12, (10,)), torch.tensor([0, 3, 3, 8])
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with never_waiting():
         for _ in range(2):
             results = [
                 bags(ids, offsets),
@@ -221,12 +236,42 @@ def test_a_training_step_never_reads_from_the_device(policy):
         bags.weight.grad.mul_(0.5)
         optimizer.step()
 
-    def waits(event):
-        # On a CPU the device's assertion reads its argument.
-        name = event.name.removeprefix("aten::")
-        return name != "_assert_async" and (name in WAITING or any(map(waits, event.cpu_children)))
 
-    assert not [e.name for e in profile.events() if e.cpu_parent is None and waits(e)]
+@pytest.mark.parametrize("kind", ["plain", "permuted", "quantized"])
+@pytest.mark.parametrize(
+    "equation",
+    ["bij,bkij->bk", "bij,bkij->bkij", "bk,bkij->bij", "bkj,bkij->bki", "bki,bkij->bkj"],
+)
+def test_fused_steps_never_read_from_the_device(equation, kind):
+    table, ids = torch.randn(5, 4, 4, requires_grad=True), torch.randint(7, (3, 2))
+    stored = {"plain": table, "permuted": table.mT, "quantized": tlo.quantize(table.detach())}[kind]
+    shape = [{"b": 3, "k": 2}.get(label, 4) for label in equation.partition(",")[0]]
+    x, rows = torch.randn(shape, requires_grad=True), tlo.Rows(stored, ids, out_of_range="zero")
+    with never_waiting():
+        result = tlo.einsum(equation, x, rows)
+        result.sum().backward()
+    assert_close(result, torch.einsum(equation, x, rows.lookup()))
+
+
+def test_quantized_tables_never_read_from_the_device():
+    table, ids = tlo.quantize(torch.randn(5, 8), 4), torch.randint(7, (6,))
+    weights, offsets = torch.randn(6, requires_grad=True), torch.tensor([0, 4])
+    with never_waiting():
+        tlo.embedding_lookup(table, ids, out_of_range="wrap")
+        for reduce in ("mean", "max"):
+            options = {"reduce": reduce, "weights": weights, "out_of_range": "wrap"}
+            tlo.embedding_bag(table, ids, offsets, **options).sum().backward()
+
+
+def test_the_gradient_of_log_softmax_take_never_reads_from_the_device():
+    total = tlo.log_softmax_take(torch.randn(3, 5, requires_grad=True), torch.randint(5, (3, 2)))
+    with never_waiting():
+        total.sum().backward()
+
+
+def test_a_wait_is_noticed():
+    with pytest.raises(AssertionError, match="item"), never_waiting():
+        tlo.embedding_lookup(torch.ones(2), torch.tensor([1]))
 
 
 @pytest.mark.skipif(gpu_support.HAS_GPU, reason="a failed assertion ends the CUDA context")

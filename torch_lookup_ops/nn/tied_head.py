@@ -39,7 +39,8 @@ class TiedHead(TableHolder, torch.nn.Linear):  # type: ignore[misc]
 def _scores(vectors: Tensor, table: QuantizedTable) -> Tensor:
     backend, (rows, width) = backend_for(vectors), table.shape
     if len(vectors) <= _FEW_VECTORS and table.dtype != torch.float64:
-        every_row = Bags(torch.arange(rows, device=table.device).expand(len(vectors), rows))
+        ids = torch.arange(rows, device=table.device).expand(len(vectors), rows)
+        every_row = Bags(ids, out_of_range="zero")  # "error" would wait for a GPU.
         return backend.quantized_dots(table.packed, table.coding, vectors, every_row).to(
             table.dtype
         )

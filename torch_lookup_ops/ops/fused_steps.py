@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import backend_for
+from ..backends import backend_for, cpu, portable
 from ..backends.matrices import from_summable
 from ..backends.types import Bags, Factor, accumulator_of
 from ..contraction.fusion import UNIT, Kind, Term, among, without
@@ -64,15 +64,20 @@ def labels_of(step: tuple[str, str], shapes: Any, id_ranks: Any) -> StepLabels:
 
 
 def _numbered(rows: Tensor, shape: Sequence[int]) -> Operand:
-    return Operand(rows, torch.arange(rows.shape[0], device=rows.device).view(shape))
+    """These ids cannot be bad, and under "error" the host would wait for a GPU to say so."""
+    return Operand(rows, torch.arange(rows.shape[0], device=rows.device).view(shape), 0, "zero")
 
 
 def _distinct_rows(operand: Operand, shape: Sequence[int]) -> Operand:
     """Dequantizes each row that is looked up once, for a primitive that reads it many times."""
     table, backend = operand.table, backend_for(operand.table.packed)
-    ids, places = operand.ids.unique(return_inverse=True)
+    if backend in (cpu, portable):
+        ids, places = operand.ids.unique(return_inverse=True)
+    else:  # To learn how many there are, the host would wait for the GPU.
+        ids = operand.ids.flatten()
+        places = torch.arange(ids.shape[0], device=ids.device).view(operand.ids.shape)
     rows = backend.quantized_lookup(table.packed, table.coding, ids, *operand[2:4])
-    return Operand(rows.view(ids.shape[0], *shape), places)
+    return Operand(rows.view(ids.shape[0], *shape), places, 0, "zero")
 
 
 def _as_factor(operand: Operand, ids: Tensor) -> Factor:
@@ -103,7 +108,7 @@ def _factor(labels: StepLabels, term: Term, operand: Operand, entry: str, like: 
         if accumulator_of(tensor.dtype) != accumulator_of(like.dtype):
             tensor = tensor.to(accumulator_of(like.dtype))
         operand = _numbered(labels.matrix(tensor, term.axes, own, row), labels.shape(own))
-        return Factor(operand.table, labels.arranged(operand.ids, own, entry))
+        return _as_factor(operand, labels.arranged(operand.ids, own, entry))
     operand = _with_row_shape(operand, labels.count(row))
     return _as_factor(operand, labels.ids(term, operand, entry))
 

@@ -132,7 +132,7 @@ class QuantizedTable(TensorLike):
         packed, coding = self.packed, self.coding
         if is_eager(packed, packed):
             ids = torch.arange(len(self), device=packed.device)
-            values = backend_for(packed).quantized_lookup(packed, coding, ids, 0, "error")
+            values = backend_for(packed).quantized_lookup(packed, coding, ids, 0, "zero")
         else:
             values = decode(packed, pairs_by_arithmetic(packed, coding), coding)
         return values.view(self.shape).to(coding.dtype)
