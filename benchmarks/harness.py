@@ -100,8 +100,9 @@ def measure(case: Case, wanted: Callable[[str], bool], seconds: float) -> Result
     for _ in range(rounds):
         for name, call in calls.items():
             repeats = max(1, min(round(seconds / rounds / estimates[name]), 2000))
-            if estimates[name] < 0.02:  # Lets the last contender's threads come to rest.
-                _time(call, max(1, repeats // 4), numbers)
+            # Lets the last contender's threads come to rest, and takes back any free memory that
+            # a virtual machine has meanwhile returned to its host.
+            _time(call, max(1, repeats // 4), numbers)
             samples[name].append(_time(call, repeats, numbers))
             estimates[name] = samples[name][-1]
 

@@ -152,8 +152,9 @@ CopyNear near_copier(const Locator& locator, int64_t row_bytes) {
   const Indices& indices = locator.indices;
   const bool wide = indices.type == IndexType::kInt64;
   if (locator.axis_stride != row_bytes || locator.base.inner_stride() != 0 ||
-      indices.layout.inner_stride() != 1 || indices.layout.inner_size() < 32 ||
-      indices.rule.offset != 0 || !(wide || indices.type == IndexType::kInt32)) {
+      locator.base.has_short_runs() || indices.layout.inner_stride() != 1 ||
+      indices.layout.inner_size() < 32 || indices.rule.offset != 0 ||
+      !(wide || indices.type == IndexType::kInt32)) {
     return nullptr;
   }
   CopyNear copier = nullptr;

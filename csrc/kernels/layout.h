@@ -86,6 +86,30 @@ class Layout {
     }
   }
 
+  // Whether write_offsets is quicker than for_each_run.
+  bool has_short_runs() const { return last_ > 0 && inner_size() < 16; }
+
+  // Writes the offsets of `count` positions from `begin` on. The last few axes make a pattern that
+  // repeats along the axis before them, so most offsets are shifted copies of earlier ones.
+  void write_offsets(int64_t begin, int64_t count, int64_t* offsets) const {
+    int axis = last_;
+    int64_t period = 1;
+    for (; axis > 0 && sizes_[axis] * period <= 64; --axis) period *= sizes_[axis];
+    const int64_t stretch = period * sizes_[axis], step = inner_stride();
+    for (int64_t length; count > 0; begin += length, offsets += length, count -= length) {
+      length = std::min(stretch - begin % stretch, count);
+      for_each_run(begin, std::min(period, length), [&](int64_t start, int64_t done, int64_t n) {
+        for (int64_t at = 0; at < n; ++at) offsets[done + at] = start + at * step;
+      });
+      for (int64_t known = period, shift = strides_[axis]; known < length; known *= 2, shift *= 2) {
+        int64_t* __restrict copies = offsets + known;
+        for (int64_t at = 0, end = std::min(known, length - known); at < end; ++at) {
+          copies[at] = offsets[at] + shift;
+        }
+      }
+    }
+  }
+
  private:
   int last_ = 0;
   int64_t count_ = 1;

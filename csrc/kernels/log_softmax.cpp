@@ -4,6 +4,7 @@
 
 #include "runtime/threads.h"
 #include "simd/exp.h"
+#include "simd/partial.h"
 
 namespace tlo {
 namespace {
@@ -13,6 +14,7 @@ constexpr int64_t kBlockBytes = 4096;
 // Where classes lie apart, lanes run across this many positions, with this many classes a block.
 constexpr int64_t kPanel = 256;
 constexpr int64_t kPanelClasses = 16;
+constexpr int64_t kFewClasses = 256;
 
 // Passes over a NaN in `candidate`, which reaches the sum instead.
 template <class V>
@@ -57,13 +59,20 @@ class Softmax {
       double sums[kPanel];
       std::fill_n(largest, count, kLowest);
       std::fill_n(sums, count, 0);
-      if (stride_ != 1) sum_across(start, count, step, largest, sums);
+      const bool is_short = 0 < classes_ && classes_ <= kFewClasses;
+      if (stride_ != 1) {
+        sum_across(start, count, step, largest, sums);
+      } else if (is_short) {
+        sum_short_rows(start, count, step, largest, sums);
+      }
       for (int64_t i = 0; i < count; ++i) {
         const int64_t position = first + i, begin = position * logits_.per_position;
         const T* row = start + i * step;
         const bool wanted = is_wanted(position);
-        if (wanted && stride_ == 1) sum_along(row, largest[i], sums[i]);
-        const double log_sum = wanted ? std::log(sums[i]) : 0;
+        if (wanted && stride_ == 1 && !is_short) sum_along(row, largest[i], sums[i]);
+        const double log_sum = !wanted    ? 0
+                               : is_short ? std::log(Value(sums[i]))
+                                          : std::log(sums[i]);
         norms[2 * position] = wanted ? largest[i] : 0, norms[2 * position + 1] = log_sum;
         for (int64_t at = begin; at < begin + logits_.per_position; ++at) {
           const int64_t label = logits_.labels[at];
@@ -155,6 +164,29 @@ class Softmax {
     row_largest = largest, row_sum = sum;
   }
 
+  // In two passes over all the rows, so that the work on one need not wait for its maximum.
+  void sum_short_rows(const T* start, int64_t count, int64_t step, Value* largest,
+                      double* sums) const {
+    const int64_t whole = (classes_ - 1) / kWide * kWide;
+    const FirstLanes<T> rest(classes_ - whole);
+    const Value scale = scale_;
+    const auto nothing = splat<kWide>(-std::numeric_limits<Value>::infinity());
+    for (int64_t i = 0; i < count; ++i) {
+      const T* row = start + i * step;
+      auto lanes = larger(splat<kWide>(kLowest), rest.keep(rest.load(row + whole), nothing));
+      for (int64_t at = 0; at < whole; at += kWide) lanes = larger(lanes, load<kWide>(row + at));
+      largest[i] = largest_lane(lanes);
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      const T* row = start + i * step;
+      auto lanes = power(rest.keep(rest.load(row + whole), nothing), largest[i], scale);
+      for (int64_t at = 0; at < whole; at += kWide) {
+        lanes += power(load<kWide>(row + at), largest[i], scale);
+      }
+      sums[i] = sum_lanes(lanes);
+    }
+  }
+
   static TLO_INLINE Value largest_of(const T* from, int64_t count, Value largest) {
     constexpr int kChains = 4;
     int64_t at = 0;
@@ -196,10 +228,15 @@ class Softmax {
   void spread_along(const T* row, Value largest, Value factor, T* out) const {
     if (factor == 0) return void(std::fill_n(out, classes_, T{}));
     const Value scale = scale_;
-    for_each_vector<kWide>(classes_, [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
+    int64_t at = 0;
+    for (const int64_t classes = classes_; at + kWide <= classes; at += kWide) {
       __builtin_prefetch(row + at + kBlockBytes / 2 / sizeof(T));
-      store<N>(out + at, factor * power(load<N>(row + at), largest, scale));
-    });
+      store<kWide>(out + at, factor * power(load<kWide>(row + at), largest, scale));
+    }
+    if (at == classes_) return;
+    const FirstLanes<T> rest(classes_ - at);
+    const auto logits = rest.keep(rest.load(row + at), splat<kWide>(largest));
+    rest.store(out + at, factor * power(logits, largest, scale));
   }
 
   // The upstream gradients of a position's labels, summed and divided by the temperature.

@@ -14,24 +14,28 @@ using WideOf = std::conditional_t<std::is_same_v<T, uint64_t>, uint64_t, int64_t
 
 // Copies indices to `wide`. Returns whether all lie in [0, size) once `offset` is subtracted,
 // which is all that most blocks need.
-template <class T>
-TLO_INLINE bool widen_run(const T* from, int64_t stride, int64_t count, uint64_t offset,
-                          uint64_t size, int64_t* __restrict wide) {
+template <class Read>
+TLO_INLINE bool widen(Read read, int64_t count, uint64_t offset, uint64_t size, int64_t* wide) {
   uint64_t outside = 0;
-  const auto widen = [&](int64_t at, T index) TLO_INLINE_LAMBDA {
+  for (int64_t at = 0; at < count; ++at) {
+    const auto index = read(at);
     const uint64_t row = static_cast<uint64_t>(index) - offset;
     wide[at] = row;
     outside |= row | (size - 1 - row);
-    if constexpr (std::is_same_v<T, uint64_t>) outside |= index;
-  };
-  if (stride == 1) {
-    for (int64_t at = 0; at < count; ++at) widen(at, from[at]);
-    // The next indices arrive while the caller works on these.
-    if (count >= 64) prefetch(from + kBlock, std::min(count, kBlock) * sizeof(T));
-  } else {
-    for (int64_t at = 0; at < count; ++at) widen(at, from[at * stride]);
+    if constexpr (std::is_same_v<decltype(index), const uint64_t>) outside |= index;
   }
   return outside >> 63 == 0;
+}
+
+template <class T>
+TLO_INLINE bool widen_run(const T* __restrict from, int64_t stride, int64_t count, uint64_t offset,
+                          uint64_t size, int64_t* __restrict wide) {
+  if (stride != 1)
+    return widen([=](int64_t at) { return from[at * stride]; }, count, offset, size, wide);
+  const bool plain = widen([=](int64_t at) { return from[at]; }, count, offset, size, wide);
+  // The next indices arrive while the caller works on these.
+  if (count >= 64) prefetch(from + kBlock, std::min(count, kBlock) * sizeof(T));
+  return plain;
 }
 
 // Applies the whole rule to `rows`, which holds index - offset modulo 2^64.
@@ -86,10 +90,15 @@ Found Indices::resolve(int64_t begin, int64_t count, int64_t* rows) const {
     bool plain = !__builtin_add_overflow(rule.offset, rule.size, &end);
     const uint64_t offset = rule.offset, size = rule.size;
     const int64_t stride = layout.inner_stride();
-    layout.for_each_run(begin, count, [&](int64_t at, int64_t done, int64_t length) {
-      plain &=
-          widen_run(static_cast<const T*>(data) + at, stride, length, offset, size, rows + done);
-    });
+    const T* const from = static_cast<const T*>(data);
+    if (layout.has_short_runs()) {
+      layout.write_offsets(begin, count, rows);
+      plain &= widen([=](int64_t at) { return from[rows[at]]; }, count, offset, size, rows);
+    } else {
+      layout.for_each_run(begin, count, [&](int64_t at, int64_t done, int64_t length) {
+        plain &= widen_run(from + at, stride, length, offset, size, rows + done);
+      });
+    }
     return plain && !rule.padding ? Found::kAll : apply_rule<WideOf<T>>(rule, count, rows);
   });
 }

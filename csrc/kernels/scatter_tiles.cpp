@@ -223,6 +223,13 @@ class TileScatter {
       values[at] = rows[at] < 0 ? 0 : values[at];
       rows[at] = std::max<int64_t>(rows[at], 0);
     }
+    if (base.has_short_runs()) {
+      int64_t starts[kBlock];
+      base.write_offsets(base_position, count, starts);
+#pragma GCC unroll 4
+      for (int64_t at = 0; at < count; ++at) add(starts[at] + rows[at] * columns, values[at]);
+      return;
+    }
     const int64_t step = base.inner_stride();
     base.for_each_run(base_position, count, [&](int64_t start, int64_t done, int64_t length) {
       if (step == 0 && columns == 1) {

@@ -44,11 +44,19 @@ struct Locator {
         base(layout_of<&SelectionAxis::array_stride>(axes, scale)),
         axis_stride(selection.axis_stride * scale) {}
 
-  // An offset is negative where the index names no row.
+  // An offset is negative where the index names no row. `count` is at most kBlock.
   TLO_INLINE Found locate(int64_t begin, int64_t count, int64_t* offsets) const {
     const Found found = indices.resolve(begin, count, offsets);
     const int64_t stride = axis_stride, step = base.inner_stride();
     if (stride == 1 && step == 0 && base.is_one_run()) return found;
+    if (base.has_short_runs()) {
+      int64_t starts[kBlock];
+      base.write_offsets(begin, count, starts);
+      for (int64_t at = 0; at < count; ++at) {
+        offsets[at] = (starts[at] + offsets[at] * stride) | offsets[at] >> 63;
+      }
+      return found;
+    }
     base.for_each_run(begin, count, [&](int64_t start, int64_t done, int64_t length) {
       int64_t* run = offsets + done;
       for (int64_t at = 0; at < length; ++at, start += step) {

@@ -64,8 +64,9 @@ class FirstLanes {
 #endif
   }
 
-  // Zeroes the other lanes.
-  TLO_INLINE Lanes<T> keep(Lanes<T> values) const { return mask() ? values : Lanes<T>{}; }
+  TLO_INLINE Lanes<T> keep(Lanes<T> values, Lanes<T> others = Lanes<T>{}) const {
+    return mask() ? values : others;
+  }
 
  private:
   static constexpr int kCount = kLanesFor<T>;
