@@ -5,7 +5,14 @@ import collections
 import pytest
 
 # These take the interpreter longest, and reach no kernel that the others miss.
-LEFT_OUT = ("gradcheck", "every_width", "small_steps", "random_equations", "frequent_id_is_summed")
+LEFT_OUT = (
+    "fuzzed",
+    "gradcheck",
+    "every_width",
+    "small_steps",
+    "random_equations",
+    "frequent_id_is_summed",
+)
 # Of these, one case in so many runs. The steps are chosen to vary every parameter.
 STEPS = {
     "test_a_bad_id_is_named_where_the_caller_put_it": 3,

@@ -6,6 +6,7 @@ import gpu_support
 import numpy as np
 import oracles
 import pytest
+import test_fuzz
 import torch
 from gpu_support import DEVICE
 from numpy.testing import assert_array_equal
@@ -26,6 +27,9 @@ if not gpu_support.BACKENDS:
 
 # The operators by which the host would wait for a GPU.
 WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "unique_consecutive", "_unique2"}
+# The gradient of log_softmax_take ignores the bad labels that other backends refuse.
+FUZZED = [x for x in test_fuzz.OPERATORS if "_cpu." not in x and "_log_softmax_gradient" not in x]
+valid_calls = test_fuzz.valid_calls
 
 
 @contextlib.contextmanager
@@ -279,6 +283,21 @@ def test_bad_offsets_fail_an_assertion_where_the_host_may_not_wait():
     with pytest.raises(RuntimeError, match="offsets must rise"):
         ids, offsets = torch.arange(3), torch.tensor([0, 9])
         tlo.embedding_bag(torch.ones(3, 2), ids, offsets, reduce="sum", out_of_range="zero")
+
+
+@pytest.mark.skipif(gpu_support.HAS_GPU, reason="a failed assertion ends the CUDA context")
+@pytest.mark.filterwarnings("ignore:Casting complex values")
+@pytest.mark.parametrize("name", FUZZED)
+def test_fuzzed_operators(name, valid_calls, monkeypatch):
+    """The kernels rely on the operators' checks alone, where the CPU's have their own."""
+    test_fuzz.test_arbitrary_arguments(name, valid_calls, monkeypatch)
+
+
+def test_norms_of_other_logits_are_refused():
+    logits, labels, norms = torch.ones(3, 5), torch.zeros(3, dtype=torch.int64), torch.ones(1, 2)
+    with pytest.raises(ValueError, match="norms do not fit"):
+        gradient = torch.ops.torch_lookup_ops._log_softmax_gradient
+        gradient(logits, labels, -1, 1.0, -100, norms, torch.ones(3))
 
 
 def test_bad_offsets_stay_within_the_buffers_even_unchecked(kernels, monkeypatch):

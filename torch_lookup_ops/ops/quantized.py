@@ -64,6 +64,8 @@ def _parsed(text: str) -> tuple[Coding, Sequence[int]]:
 
 
 def _row_shape(packed: Tensor, format: Sequence[int], dtype: torch.dtype) -> Sequence[int]:
+    if dtype not in DTYPES:
+        raise TypeError(f"packed rows cannot be read as {dtype}.")
     if not (
         len(format) >= 3
         and format[0] in (8, 4)

@@ -8,7 +8,10 @@ from ..backends.types import Bags
 from ..indexing import bad_id_error, check_table_and_ids
 
 
-@torch.library.custom_op("torch_lookup_ops::_renorm_rows_", mutates_args=["table"])
+# It waits for a GPU, so torch.compile must leave it out of CUDA graphs.
+@torch.library.custom_op(
+    "torch_lookup_ops::_renorm_rows_", mutates_args=["table"], tags=[torch.Tag.cudagraph_unsafe]
+)
 def renorm_rows_(
     table: Tensor,
     ids: Tensor,

@@ -226,12 +226,17 @@ def _fill_labelled(
 def log_softmax_gradient(
     logits: Tensor, labels: Labels, upstream: Tensor, norms: Tensor, out: Tensor
 ) -> None:
+    # The operator takes these on trust from autograd, but anyone may call it.
+    if (norms.shape, norms.dtype) != ((*logits.shape[:-1], 2), accumulator_of(logits.dtype)):
+        raise ValueError("log_softmax_take: the norms do not fit the logits.")
+    if not norms.device == upstream.device == logits.device:
+        raise ValueError(f"log_softmax_take: the gradient and norms must be on {logits.device}.")
     if out.numel() == 0:
         return
     scores, target, count = _scores_of(logits), _scores_of(out), labels.indices.shape[-1]
     # The forward pass has accepted the labels, so there is no verdict to wait for.
     ids = ids_of(Bags(labels.indices, None, 0, "zero", labels.ignore_index), scores.classes)
-    upstream, norms = in_memory(upstream).to(norms.dtype).contiguous(), norms.contiguous()
+    upstream, norms = (in_memory(x).to(norms.dtype).contiguous() for x in (upstream, norms))
     factors = norms.new_empty(scores.positions) if count > 1 else None
     coldness = 1 / labels.temperature
     arguments = ids, coldness, upstream, norms, factors, target
