@@ -16,6 +16,12 @@ BAGS_SCHEMA = "Tensor ids, Tensor? starts, SymInt row_offset, str out_of_range, 
 BAGS_ARGUMENTS = len(Bags._fields)
 
 
+def check_starts(op: str, starts: Tensor, beside: Tensor) -> None:
+    check_indices(op, "offsets", starts, beside)
+    if starts.dim() != 1 or starts.shape[0] == 0 or starts.dtype != torch.int64:
+        raise ValueError(f"{op}: offsets must be one axis that ends with the number of ids.")
+
+
 def check_bags(table: Tensor, weights: Tensor | None, bags: Bags) -> None:
     ids, starts = bags.ids, bags.starts
     check_table_and_ids(NAME, table, ids, bags.row_offset, bags.out_of_range)
@@ -23,9 +29,7 @@ def check_bags(table: Tensor, weights: Tensor | None, bags: Bags) -> None:
         need = "at least one axis" if starts is None else "one axis when offsets are given"
         raise ValueError(f"{NAME}: ids has shape {list(ids.shape)}, but needs {need}.")
     if starts is not None:
-        check_indices(NAME, "offsets", starts, table)
-        if starts.dim() != 1 or starts.shape[0] == 0 or starts.dtype != torch.int64:
-            raise ValueError(f"{NAME}: offsets must be one axis that ends with the number of ids.")
+        check_starts(NAME, starts, table)
     if weights is not None:
         check_dense(NAME, "weights", weights, table)
         check_floats(NAME, "weights", weights)

@@ -10,7 +10,7 @@ from ..backends import backend_for, portable
 from ..backends.types import Bags
 from ..checks import check_choice, check_indices
 from ..indexing import MISSING, POLICIES, first_marked
-from .bag_rules import BAGS_SCHEMA, offsets_error
+from .bag_rules import BAGS_SCHEMA, check_starts, offsets_error
 from .operator import Operator
 
 NAME = "EmbeddingBagCollection"
@@ -27,6 +27,8 @@ class StackIds(Operator):
         ids, starts = bags.ids, bags.starts
         check_indices(NAME, "ids", ids, ids)
         check_choice(NAME, "out_of_range", bags.out_of_range, POLICIES)
+        if starts is not None:
+            check_starts(NAME, starts, ids)
         if starts is None and (ids.dim() not in (2, 3) or ids.shape[1] != tables):
             raise ValueError(
                 f"{NAME}: ids has shape {list(ids.shape)}, but needs [batch, {tables}], "

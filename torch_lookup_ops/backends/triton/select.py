@@ -210,7 +210,7 @@ def take_transpose(
     out_of_range: str,
 ) -> Tensor:
     axis, rule = axis % len(shape), Bags(in_memory(indices), None, 0, out_of_range)
-    if values.numel() == 0 or math.prod(shape) == 0:
+    if values.numel() == 0 or not 0 < math.prod(shape) < 2**63:  # torch refuses such a size.
         check_ids(ids_of(rule, shape[axis], None, True), indices.numel())
         return values.new_zeros(shape)
     strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
