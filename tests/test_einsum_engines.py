@@ -160,8 +160,8 @@ def test_large_products_on_the_libraries(engine, equation, rules):
     )
 
 
-def test_onednn_can_be_switched_off(rules, monkeypatch):
+def test_onednn_can_be_switched_off(rules):
     rules(_HAS_WIDE_VECTORS=True, _BLAS_IS_SLOW=True, onednn_linear=None)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     x = small_integers((512, 512))
-    assert torch.equal(tlo.einsum("ij,jk", x.float(), x.float()), (x @ x).float())
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert torch.equal(tlo.einsum("ij,jk", x.float(), x.float()), (x @ x).float())

@@ -27,7 +27,8 @@ REFUSALS = (ValueError, TypeError, IndexError, RuntimeError, MemoryError)
 OPERATORS = sorted(
     f"{schema.name}.{schema.overload_name or 'default'}".replace("::", ".")
     for schema in torch._C._jit_get_all_schemas()
-    if schema.name.startswith("torch_lookup_ops")
+    # _group_rank needs a process group, and reads no data.
+    if schema.name.startswith("torch_lookup_ops") and not schema.name.endswith("_group_rank")
 )
 # Sizes between these would be allocated, and take a long time to fill.
 INTEGERS = [*range(-3, 9), 17, 64, 2**60, 2**63 - 1, -(2**63), -(2**60)]

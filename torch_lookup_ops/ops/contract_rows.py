@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._compat import is_being_compiled
-from ..backends import backend_for, cpu
 from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES, check_floats
 from ..contraction.dtypes import working_dtype
@@ -30,7 +29,7 @@ from .fused_gradients import matrices_gradient, rows_gradient
 from .fused_steps import StepLabels, bag_labels, compute_step, labels_of, without_units
 from .lookup import lookup
 from .operand import Operand, are_eager, cached_by_shapes, check_operands
-from .operator import REFUSALS, Operator, is_final
+from .operator import Operator, is_final
 
 _NAME = "einsum"
 _FIELDS = len(Operand._fields)
@@ -156,17 +155,6 @@ class ContractRows(Operator):
 
     def fake(self, *args: Any) -> Tensor:
         return args[0].new_empty(self.check(*args), dtype=args[-1])
-
-    def _run(self, *args: Any) -> Tensor:
-        if backend_for(args[0]) is not cpu:
-            return super()._run(*args)
-        # The CPU's primitives refuse what is unsafe, so most checks can wait until they do.
-        try:
-            return self.compute(*args)
-        except REFUSALS as error:
-            refusal = error
-        self.check(*args)
-        raise self.explain(refusal, *args)
 
     def compute(self, *args: Any) -> Tensor:
         operands, (kind, equation, dtype) = _operands(args), args[-3:]
