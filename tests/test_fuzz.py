@@ -49,7 +49,8 @@ def exercise():
         tensors = with_grad(sample.make(5))
         gradients(sample.call(*tensors), tensors)
     ids, offsets, weights = torch.randint(9, (6, 2)), torch.tensor([0, 5, 5]), torch.rand(6, 2)
-    ops, table = torch.ops.torch_lookup_ops, torch.randn(9, 20)
+    # Sums of these values are exact in any order.
+    ops, table = torch.ops.torch_lookup_ops, oracles.small_integers((9, 20), torch.float32)
     tlo.embedding_lookup(table, ids, out=torch.empty(6, 2, 20))
     tlo.take_along_axis(table, ids[:, :1], 0, out=torch.empty(6, 20))
     tlo.embedding_bag(table, ids.flatten(), offsets, reduce="sum")
@@ -202,7 +203,10 @@ def test_arbitrary_arguments(name, valid_calls, monkeypatch):
             patch.setitem(backends.BY_DEVICE, "cpu", backends.portable)
             expected = tree_leaves(op(*twin[0], **twin[1]))
         for actual, wanted in zip(ours, expected, strict=True):
-            if isinstance(actual, torch.Tensor) and actual.dtype.itemsize == 1:
+            # Quantized rows are summed in float32, whatever their table's dtype.
+            if isinstance(actual, torch.Tensor) and (
+                actual.dtype.itemsize == 1 or ("quantized" in name and actual.dtype == torch.double)
+            ):
                 actual, wanted = actual.float(), wanted.float()
             torch.testing.assert_close(
                 actual, wanted, equal_nan=True, msg=lambda m, c=twin: f"{m}\n{c}"

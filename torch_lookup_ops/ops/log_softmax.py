@@ -266,6 +266,8 @@ class Gradient(Operator):
 
     def check(self, *args: Any) -> Sequence[int]:
         check_shape(_NAME, "the gradient", args[6], _result_shape(*args[:5]))
+        if args[5].dtype != accumulator_of(args[0].dtype):
+            raise TypeError(f"{_NAME}: norms of {args[5].dtype} are not those of these logits.")
         return args[0].shape
 
     def fake(self, *args: Any) -> Tensor:
