@@ -19,8 +19,9 @@ struct Rows {
   int64_t count;
   bool prefetch;
 
-  const char* at(int64_t i) const {
-    return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(array) + offsets[i]);
+  // In integers, since the address of a missing row is prefetched too.
+  const char* at(int64_t i, int64_t byte = 0) const {
+    return reinterpret_cast<const char*>(reinterpret_cast<uintptr_t>(array) + offsets[i] + byte);
   }
 };
 
@@ -43,8 +44,8 @@ void copy_short_rows(const Rows rows, bool some_missing, int64_t bytes, char* __
     for (int64_t i = 0; i < rows.count; ++i, to += bytes) {
       if constexpr (kPrefetch) {
         __builtin_prefetch(rows.at(i + kAhead));
-        if constexpr (!kExact || kBytes > 16) __builtin_prefetch(rows.at(i + kAhead) + bytes - 1);
-        if constexpr (!kExact && kBytes == kCacheLine) __builtin_prefetch(rows.at(i + kAhead) + 64);
+        if constexpr (!kExact || kBytes > 16) __builtin_prefetch(rows.at(i + kAhead, bytes - 1));
+        if constexpr (!kExact && kBytes == kCacheLine) __builtin_prefetch(rows.at(i + kAhead, 64));
       }
       const char* from = kMayMiss && rows.offsets[i] < 0 ? kZeros : rows.at(i);
       move<kBytes>(to, from);
@@ -211,7 +212,7 @@ bool gather(const Selection& selection, const void* array, int64_t element_bytes
       const int64_t first = begin * kCacheLine;
       const int64_t last = end == row_bytes / kCacheLine ? row_bytes : end * kCacheLine;
       for_each_block(0, count, [&](Rows rows, bool, char* to) {
-        rows.array += first;
+        if (rows.array) rows.array += first;
         copy_long_rows(rows, last - first, row_bytes, to + first);
       });
     });
