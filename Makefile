@@ -7,17 +7,23 @@ CPP_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test lint format bench test-models clean
 
-$(VENV)/.ready: pyproject.toml
+$(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet "$(TORCH)" numpy "setuptools>=77" ninja
-	$(VENV)/bin/pip install --quiet --no-build-isolation --editable ".[examples,test,lint]"
-	touch $@ $(VENV)/.built
+	touch $@
 
-$(VENV)/.built: $(VENV)/.ready setup.py $(filter csrc/%,$(CPP_SOURCES))
+# pip would compile in a folder that it throws away, so the next rule does that.
+$(VENV)/.ready: $(VENV)/.torch pyproject.toml
+	TLO_BUILD_ISA=none $(VENV)/bin/pip install --quiet --no-build-isolation \
+		--editable ".[examples,test,lint]"
+	touch $@
+
+$(VENV)/.built: $(VENV)/.torch setup.py $(filter csrc/%,$(CPP_SOURCES))
+	@echo "Compiling the kernels, which takes a few minutes the first time."
 	$(VENV)/bin/python setup.py --quiet build_ext --inplace
 	touch $@
 
-build: $(VENV)/.built
+build: $(VENV)/.ready $(VENV)/.built
 
 demo: build
 	$(VENV)/bin/python examples/word_vectors.py $(if $(TEXT),"$(TEXT)")

@@ -40,7 +40,7 @@ def libraries() -> list[Extension]:
     targets = TARGETS.get(platform.machine(), {"baseline": []})
     extra = os.environ.get("TLO_BUILD_FLAGS", "").split()
     if only := os.environ.get("TLO_BUILD_ISA"):
-        targets = {name: targets[name] for name in only.split(",")}
+        targets = {name: targets[name] for name in only.split(",") if name != "none"}
     return [
         CppExtension(
             f"torch_lookup_ops._kernels_{name}",
