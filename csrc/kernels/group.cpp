@@ -91,16 +91,22 @@ void group_bags(const Bags& bags, FloatType weight_type, Groups& groups, void* g
 
   const int64_t entries = bags.segments.entries();
   group({entries, nullptr, 1}, bags.ids.rule.size, rows_of, groups);
-  const Buffer<int64_t> bag_of(entries);
-  parallel_for(entries, grain_for(8), [&](int64_t begin, int64_t end) {
+  // Dividing by the bags' length, where they have one, is quicker than a cache miss.
+  const int64_t length = bags.segments.starts ? 0 : bags.segments.length;
+  const Buffer<int64_t> bag_of(length ? 0 : entries);
+  parallel_for(length ? 0 : entries, grain_for(8), [&](int64_t begin, int64_t end) {
     number_bags(bags.segments, begin, end - begin, &bag_of[begin]);
   });
   dispatch(weight_type, [&]<class T> {
     parallel_for(groups.starts[groups.count], grain_for(16), [&](int64_t begin, int64_t end) {
+      const T* const weights = static_cast<const T*>(bags.weights);
+      int64_t* const sources = groups.sources;
       for (int64_t i = begin; i < end; ++i) {
-        const int64_t entry = groups.sources[i];
-        static_cast<T*>(grouped_weights)[i] = static_cast<const T*>(bags.weights)[entry];
-        groups.sources[i] = bag_of[entry];
+        const int64_t entry = sources[i], later = sources[std::min(i + 32, end - 1)];
+        __builtin_prefetch(weights + later);
+        if (!length) __builtin_prefetch(&bag_of[later]);
+        static_cast<T*>(grouped_weights)[i] = weights[entry];
+        sources[i] = length ? entry / length : bag_of[entry];
       }
     });
   });
