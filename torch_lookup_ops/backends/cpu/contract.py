@@ -64,7 +64,7 @@ def _torch_is_faster(matrices: MatrixSizes, is_plain: bool, dtype: torch.dtype) 
     if dtype in _HALF_INSTRUCTIONS:
         # Where the processor multiplies half types itself, torch does so through oneDNN.
         is_native = _HAS_ONEDNN and any(map(_PROCESSOR.get, _HALF_INSTRUCTIONS[dtype]))
-        return is_native and shortest >= (16 if is_plain else 128)
+        return is_native and shortest >= (16 if is_plain else 32 if matrices.batch == 1 else 128)
     if not _HAS_WIDE_VECTORS:
         return shortest >= 32
     return shortest >= 256 and not _BLAS_IS_SLOW
