@@ -47,8 +47,8 @@ def log_softmax_take(
         temperature: A number from 1e-30 to 1e30 that divides the logits.
         ignore_index: A label that gives 0 and no gradient. Other negative labels are refused.
     """
-    if (result := _shortcut(logits, indices, axis, temperature, ignore_index)) is not None:
-        return result
+    if results := _take_labels.shortcut(logits, indices, axis, temperature, ignore_index):
+        return results[0]
     check_is_tensor(_NAME, logits=logits, indices=indices)
     if isinstance(logits, torch.fx.Proxy):
         return _OP(logits, indices, axis, temperature=temperature, ignore_index=ignore_index)
@@ -57,23 +57,6 @@ def log_softmax_take(
     check_int64(_NAME, "axis", axis)
     check_int64(_NAME, "ignore_index", ignore_index)
     return _take_labels(logits, indices, axis, float(temperature), ignore_index)[0]
-
-
-def _shortcut(logits: Tensor, indices: Tensor, axis: int, *options: Any) -> Tensor | None:
-    """Takes a CPU call whose classes come last. Checks can wait until the kernel refuses it."""
-    if not (is_eager(logits, indices) and logits.is_cpu and BY_DEVICE["cpu"] is cpu):
-        return None
-    temperature, ignore_index = options
-    if not (type(axis) is type(ignore_index) is int and type(temperature) is float):
-        return None
-    try:
-        if not (_COLDEST <= temperature <= _HOTTEST and _is_in_order(logits, indices, axis)):
-            return None
-        if logits.requires_grad and torch.is_grad_enabled():
-            return _take_labels.function.apply(logits, indices, axis, *options, _take_in_order)[0]
-        return _take_in_order(logits, indices, axis, *options)[0]
-    except REFUSALS:
-        return None
 
 
 def _is_in_order(logits: Tensor, indices: Tensor, axis: int) -> bool:
@@ -233,6 +216,24 @@ class TakeLabels(Operator):
         labels = Labels(positions.of_labels(indices), *options)
         values, norms = backend_for(logits).log_softmax_take(positions.of_classes(logits), labels)
         return positions.restore(values, indices.dim() == logits.dim()), norms
+
+    def shortcut(  # type: ignore[override]
+        self, logits: Tensor, indices: Tensor, axis: int, *options: Any
+    ) -> Any:
+        """Takes a CPU call whose classes come last. Checks can wait until the kernel refuses it."""
+        if not (is_eager(logits, indices) and logits.is_cpu and BY_DEVICE["cpu"] is cpu):
+            return None
+        temperature, ignore_index = options
+        if not (type(axis) is type(ignore_index) is int and type(temperature) is float):
+            return None
+        try:
+            if not (_COLDEST <= temperature <= _HOTTEST and _is_in_order(logits, indices, axis)):
+                return None
+            if logits.requires_grad and torch.is_grad_enabled():
+                return self.function.apply(logits, indices, axis, *options, _take_in_order)
+            return _take_in_order(logits, indices, axis, *options)
+        except REFUSALS:
+            return None
 
     def explain(self, error: IndexError | ValueError, *args: Any) -> Exception:
         if not isinstance(error, IndexError):

@@ -86,7 +86,7 @@ class Operator:
         shape = self.check(*args)
         return args[0].new_empty(shape)
 
-    def shortcut(self, *args: Any) -> Tensor | None:
+    def shortcut(self, *args: Any) -> Any:
         """May compute a common call without `check`. Trailing defaults can be missing."""
         return None
 
