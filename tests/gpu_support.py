@@ -1,10 +1,12 @@
 """Lets tests that are written for CPU tensors run on the Triton kernels, wherever those can run."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
 import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -50,6 +52,10 @@ def backend():
     return Relocated(backends.backend_on(DEVICE), DEVICE)
 
 
+def tapes():
+    return importlib.import_module("torch_lookup_ops.backends.triton.tape")
+
+
 def map_tensors(function, value):
     if isinstance(value, torch.Tensor):
         return function(value)
@@ -60,7 +66,10 @@ def map_tensors(function, value):
 
 
 class Relocated:
-    """Runs each primitive on copies on `device`, with the same strides, alignment and sharing."""
+    """Runs each primitive on copies on `device`, with the same strides, alignment and sharing.
+
+    The result that counts is played from a tape, which a call on other copies has recorded.
+    """
 
     def __init__(self, inner, device):
         self.inner, self.device = inner, device
@@ -69,8 +78,21 @@ class Relocated:
         return lambda *args: self.call(getattr(self.inner, name), args)
 
     def call(self, primitive, args):
-        copies = {}
+        with mock.patch.object(tapes(), "CALLS_BEFORE_RECORDING", 0):
+            with contextlib.suppress(IndexError, ValueError):
+                self.call_on_copies(primitive, args, rehearsal := {})
+            self.spoil(rehearsal)
+            try:
+                return self.call_on_copies(primitive, args, copies := {})
+            finally:
+                for raw, copy in copies.values():
+                    raw.copy_(copy)
 
+    def spoil(self, copies):
+        for _, copy in copies.values():
+            copy.fill_(255)
+
+    def call_on_copies(self, primitive, args, copies):
         def there(tensor):
             tensor = tensor.resolve_conj().resolve_neg()
             storage = tensor.untyped_storage()
@@ -84,8 +106,4 @@ class Relocated:
                 tensor.stride(),
             )
 
-        try:
-            return map_tensors(torch.Tensor.cpu, primitive(*map_tensors(there, args)))
-        finally:
-            for raw, copy in copies.values():
-                raw.copy_(copy)
+        return map_tensors(torch.Tensor.cpu, primitive(*map_tensors(there, args)))

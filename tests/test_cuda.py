@@ -1,5 +1,6 @@
 """What only a real GPU can show: streams, graphs, devices, and operators on its own tensors."""
 
+import contextlib
 import copy
 import subprocess
 import sys
@@ -48,6 +49,15 @@ def trainer(name, dtype=torch.float32, **settings):
     return module, step
 
 
+@contextlib.contextmanager
+def never_synchronising():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def captured(function, *args):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
@@ -77,13 +87,24 @@ def test_steps_never_synchronise_and_give_the_same_bits_each_time(name):
     for _ in range(2):
         module, step = trainer(name)
         step(ids)
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            step(ids)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        with never_synchronising():
+            for _ in range(4):
+                step(ids)
         weights.append(module.weight)
     assert torch.equal(*weights)
+
+
+def test_backward_does_not_wait_to_accept_the_ids_again():
+    table, ids = torch.randn(9, 4, requires_grad=True), torch.randint(4, (9, 3))
+    weights = torch.randn(9, 3, requires_grad=True)
+    results = [
+        tlo.embedding_lookup(table, ids),
+        tlo.take_along_axis(table, ids),
+        tlo.embedding_bag(table, ids, reduce="sum", weights=weights),
+        tlo.einsum("bd,bkd->bk", table, tlo.Rows(table, ids)),
+    ]
+    with never_synchronising():
+        sum(result.sum() for result in results).backward()
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,10 @@ def never_waiting():
 def kernels(monkeypatch):
     if gpu_support.INTERPRETED:
         monkeypatch.setitem(backends.BY_DEVICE, "cpu", gpu_support.backend())
+    gpu_support.tapes().TAPES.clear()  # Tests change constants that are no part of a signature.
     with DEVICE:
         yield backends.backend_on(DEVICE)
+    gpu_support.tapes().TAPES.clear()
 
 
 @pytest.fixture

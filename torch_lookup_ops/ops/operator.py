@@ -50,6 +50,11 @@ def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 
 
+def _without_waiting(argument: Any) -> Any:
+    """Forward has accepted the ids, so backward need not wait for a GPU to accept them again."""
+    return "zero" if type(argument) is str and argument == "error" else argument
+
+
 class Operator:
     """Subclass this and make one instance, which registers the operator and calls it.
 
@@ -210,6 +215,8 @@ class Operator:
             call, args = args[-1], args[:-1]
             result = call(*args)
             saved = list(self.save(ctx.needs_input_grad, result, *args))
+            if args[0].is_cuda and _compat.holds_data(args[0]):
+                saved = list(map(_without_waiting, saved))
             places, tensors = [], []
             for at, value in enumerate(saved):
                 if type(value) not in _OPTION_TYPES and isinstance(value, Tensor):

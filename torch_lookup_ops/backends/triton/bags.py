@@ -7,14 +7,15 @@ from torch import Tensor
 
 from ..coding import Coding
 from ..types import Bags, Factor, accumulator_of
-from .grouping import check_ids
-from .launch import blocks, in_memory, launch
+from .grouping import judge_ids
+from .launch import blocks, contiguous, empty, launch
 from .layouts import tile_of
 from .numbers import divided, float_of
 from .pooling import RUN, Terms, Tile, sum_segments, weighted_rows, with_run_sums
 from .resolve import PADDING, ids_of, require_accepted
 from .segments import bounds_of, segments_of
 from .tables import Codes, Table, cells_of, codes_of, stored_rows, table_of, write_rows
+from .tape import taped
 
 _NO_ENTRY = tl.constexpr(2**63 - 1)
 
@@ -22,8 +23,8 @@ _NO_ENTRY = tl.constexpr(2**63 - 1)
 def bag_terms(table: Table | Codes, weights: Tensor | None, bags: Bags) -> Terms:
     segments, ids = segments_of(bags), ids_of(bags, table.data.shape[0])
     if table.width == 0:
-        check_ids(ids, segments.entries)
-    flat_weights = None if weights is None else in_memory(weights).contiguous()
+        judge_ids(ids, segments.entries)
+    flat_weights = None if weights is None else contiguous(weights)
     return Terms(table, ids, flat_weights, segments)
 
 
@@ -53,13 +54,13 @@ def _sum_bags(
 
 def _sum_terms(terms: Terms, mean: bool, dtype: torch.dtype) -> Tensor:
     count, width, length = terms.segments.total, terms.table.width, _mean_length(terms)
-    result = terms.table.data.new_empty((count, width), dtype=dtype)
+    result = empty(terms.table.data, (count, width), dtype)
     # Run sums cost a launch, and do not count padding.
     if length > 8 * RUN.value and not (mean and terms.ids.padding is not None):
         terms = with_run_sums(terms, length)
     tile = Tile.of(width, length)
     programs = tile.programs(count, width)
-    launch(_sum_bags, programs, result.device, terms, table_of(result), mean, **tile.options)
+    launch(_sum_bags, programs, terms, table_of(result), mean, **tile.options)
     require_accepted(terms.ids.verdict)
     return result
 
@@ -103,31 +104,35 @@ def _max_bags(
 
 def _max_terms(terms: Terms, with_winners: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     count, width = terms.segments.total, terms.table.width
-    result = terms.table.data.new_empty((count, width), dtype=dtype)
-    winners = result.new_empty((count if with_winners else 0, width), dtype=torch.int64)
+    result = empty(terms.table.data, (count, width), dtype)
+    winners = empty(result, (count if with_winners else 0, width), torch.int64)
     tile = Tile.of(width, _mean_length(terms))
     results = table_of(result), table_of(winners) if with_winners else None
-    launch(_max_bags, tile.programs(count, width), result.device, terms, *results, **tile.options)
+    launch(_max_bags, tile.programs(count, width), terms, *results, **tile.options)
     require_accepted(terms.ids.verdict)
     return result, winners
 
 
+@taped
 def bag_sum(table: Tensor, weights: Tensor | None, mean: bool, bags: Bags) -> Tensor:
     return _sum_terms(bag_terms(table_of(table), weights, bags), mean, table.dtype)
 
 
+@taped
 def bag_max(
     table: Tensor, weights: Tensor | None, with_winners: bool, bags: Bags
 ) -> tuple[Tensor, Tensor]:
     return _max_terms(bag_terms(table_of(table), weights, bags), with_winners, table.dtype)
 
 
+@taped
 def quantized_sum(
     packed: Tensor, coding: Coding, weights: Tensor | None, mean: bool, bags: Bags
 ) -> Tensor:
     return _sum_terms(bag_terms(codes_of(packed, coding), weights, bags), mean, coding.dtype)
 
 
+@taped
 def quantized_max(
     packed: Tensor, coding: Coding, weights: Tensor | None, with_winners: bool, bags: Bags
 ) -> tuple[Tensor, Tensor]:
@@ -136,6 +141,7 @@ def quantized_max(
     )
 
 
+@taped
 def weighted_sums(factor: Factor, weights: Tensor | None) -> Tensor:
     table, ids, row_offset, policy, coding = factor
     terms = bag_terms(stored_rows(table, coding), weights, Bags(ids, None, row_offset, policy))

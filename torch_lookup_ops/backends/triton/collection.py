@@ -10,10 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ..types import Bags
-from .launch import blocks, launch
+from .launch import blocks, empty, launch
 from .layouts import block_of, offset_of
 from .resolve import PADDING, Ids, ids_of, require_accepted, resolve
 from .segments import Segments, segment_of, segments_of
+from .tape import on_tape, taped
 
 _BLOCK = 512
 
@@ -23,6 +24,10 @@ def _first_rows(sizes: tuple[int, ...], pinned: bool) -> Tensor:
     """Pinned, so that sending it does not wait, and kept, as a CUDA graph sends it again."""
     firsts = [0, *itertools.accumulate(sizes)]
     return torch.tensor(firsts, dtype=torch.int64, device="cpu", pin_memory=pinned)
+
+
+def _sent_first_rows(sizes: tuple[int, ...], device: torch.device) -> Tensor:
+    return _first_rows(sizes, device.type == "cuda").to(device, non_blocking=True)
 
 
 @triton.jit
@@ -50,12 +55,13 @@ def _stack(
     tl.store(result + entries, stacked, mask=exists)
 
 
+@taped
 def stack_ids(bags: Bags, sizes: Sequence[int]) -> Tensor:
-    segments, device = segments_of(bags), bags.ids.device
+    segments = segments_of(bags)
     ids = ids_of(bags._replace(row_offset=0), min(sizes, default=1))
-    first_rows = _first_rows(tuple(sizes), device.type == "cuda").to(device, non_blocking=True)
-    result = torch.empty(bags.ids.shape, dtype=torch.int64, device=device)
+    first_rows = on_tape(_sent_first_rows, tuple(sizes), bags.ids.device)
+    result = empty(bags.ids, bags.ids.shape, torch.int64)
     programs = blocks(segments.entries, _BLOCK)
-    launch(_stack, programs, device, ids, segments, first_rows, len(sizes), result, _BLOCK)
+    launch(_stack, programs, ids, segments, first_rows, len(sizes), result, _BLOCK)
     require_accepted(ids.verdict)
     return result

@@ -10,12 +10,13 @@ from torch import Tensor
 
 from ..types import Bags, Labels, accumulator_of
 from .grouping import Targets, group_entries
-from .launch import blocks, constant, in_memory, launch, power_of_two
+from .launch import blocks, constant, contiguous, empty, in_memory, launch, power_of_two
 from .layouts import Layout, block_of, merged_layout, multiple, offset_of, vector_length
 from .numbers import rounded, widened
 from .resolve import Ids, ids_of, require_accepted, rows_of
 from .row_sums import sums_compact
 from .segments import Segments
+from .tape import taped
 
 # Sixteen logits for each of a program's threads. Not tuned on a GPU.
 _WARPS = 8
@@ -52,7 +53,7 @@ def _launch_by_position(kernel: Any, logits: _Scores, labels: int, *args: Any) -
     positions = min(_TILE_ELEMENTS // classes, _TILE_LABELS // lanes, _TILE_POSITIONS)
     tile = positions, classes, lanes
     programs = blocks(logits.positions, positions)
-    launch(kernel, programs, logits.data.device, logits, labels, *args, *tile, num_warps=_WARPS)
+    launch(kernel, programs, logits, labels, *args, *tile, num_warps=_WARPS)
 
 
 @triton.jit
@@ -129,11 +130,12 @@ def _log_probabilities(
         done += LABELS
 
 
+@taped
 def log_softmax_take(logits: Tensor, labels: Labels) -> tuple[Tensor, Tensor]:
     indices, dtype = labels.indices, accumulator_of(logits.dtype)
     ids = ids_of(Bags(indices, padding=labels.ignore_index), logits.shape[-1])
-    result = logits.new_empty(indices.shape, dtype=dtype)
-    norms = logits.new_empty((*logits.shape[:-1], 2), dtype=dtype)
+    result = empty(logits, indices.shape, dtype)
+    norms = empty(logits, (*logits.shape[:-1], 2), dtype)
     arguments = ids, 1 / labels.temperature, result, norms, torch.finfo(dtype).min
     _launch_by_position(_log_probabilities, _scores_of(logits), indices.shape[-1], *arguments)
     require_accepted(ids.verdict)
@@ -223,6 +225,7 @@ def _fill_labelled(
     tl.store(_cells(out, positions, classes), rounded(gradient, out.data.dtype.element_ty), mask)
 
 
+@taped
 def log_softmax_gradient(
     logits: Tensor, labels: Labels, upstream: Tensor, norms: Tensor, out: Tensor
 ) -> None:
@@ -236,8 +239,8 @@ def log_softmax_gradient(
     scores, target, count = _scores_of(logits), _scores_of(out), labels.indices.shape[-1]
     # The forward pass has accepted the labels, so there is no verdict to wait for.
     ids = ids_of(Bags(labels.indices, None, 0, "zero", labels.ignore_index), scores.classes)
-    upstream, norms = (in_memory(x).to(norms.dtype).contiguous() for x in (upstream, norms))
-    factors = norms.new_empty(scores.positions) if count > 1 else None
+    upstream, norms = contiguous(upstream.to(norms.dtype)), contiguous(norms)
+    factors = empty(norms, [scores.positions], norms.dtype) if count > 1 else None
     coldness = 1 / labels.temperature
     arguments = ids, coldness, upstream, norms, factors, target
     _launch_by_position(_fill_gradient, scores, count, *arguments)
@@ -250,4 +253,4 @@ def log_softmax_gradient(
         own = group_entries(upstream.view(-1, 1), None, ids, singles, targets)
         places = own.rows.shape[0]
         labelled = coldness, norms, factors, own.rows, sums_compact(own), places, target
-        launch(_fill_labelled, blocks(places, _BLOCK), out.device, scores, *labelled, _BLOCK)
+        launch(_fill_labelled, blocks(places, _BLOCK), scores, *labelled, _BLOCK)

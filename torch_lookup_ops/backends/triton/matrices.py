@@ -7,12 +7,13 @@ import triton.language as tl
 from torch import Tensor
 
 from ..types import Bags, accumulator_of
-from .grouping import check_ids
-from .launch import blocks, in_memory, launch, power_of_two
+from .grouping import judge_ids
+from .launch import blocks, empty, in_memory, launch, power_of_two
 from .layouts import tile_of
 from .numbers import float_of, widened
 from .resolve import Ids, ids_of, require_accepted, rows_of
 from .tables import Table, read_rows, table_of, write_rows
+from .tape import taped
 
 # Sixteen values for each of a program's 128 threads. Not tuned on a GPU.
 _TILE_ELEMENTS = 2048
@@ -60,12 +61,13 @@ def _tile_sides(near: int, far: int) -> tuple[int, int]:
     return along, power_of_two(far, _TILE_ELEMENTS // along)
 
 
+@taped
 def matrix_products(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
     table, count = in_memory(table), vectors.shape[0]
     (height, width), ids = table.shape[1:], ids_of(bags, table.shape[0])
-    result = table.new_empty((count, height), dtype=accumulator_of(table.dtype))
+    result = empty(table, (count, height), accumulator_of(table.dtype))
     if height == 0:
-        check_ids(ids, count)
+        judge_ids(ids, count)
     if table.stride(1) < table.stride(2):
         outputs, inputs = _tile_sides(height, width)
     else:
@@ -74,7 +76,6 @@ def matrix_products(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
     launch(
         _multiply_matrices,
         blocks(count, entries) * blocks(height, outputs),
-        table.device,
         *(_Matrices(table, *table.stride()), ids, count, table_of(vectors), table_of(result)),
         *(entries, outputs, inputs),
     )

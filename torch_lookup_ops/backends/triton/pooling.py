@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from ..types import accumulator_of
-from .launch import blocks, constant, launch, power_of_two
+from .launch import blocks, constant, empty, launch, power_of_two
 from .layouts import tile_of
 from .numbers import float_of, widened
 from .resolve import PADDING, Ids, rows_of
@@ -177,8 +177,8 @@ def with_run_sums(terms: Terms, longest: int) -> Terms:
         return terms
     width, tile = terms.table.width, Tile.of(terms.table.width, RUN.value)
     like = terms.table.data
-    sums = like.new_empty((sum(counts), width), dtype=accumulator_of(like.dtype))
+    sums = empty(like, (sum(counts), width), accumulator_of(like.dtype))
     terms = terms._replace(run_sums=table_of(sums))
     for level, runs in enumerate(counts, 1):
-        launch(_sum_runs, tile.programs(runs, width), like.device, terms, level, **tile.options)
+        launch(_sum_runs, tile.programs(runs, width), terms, level, **tile.options)
     return terms._replace(levels=constant(len(counts)))

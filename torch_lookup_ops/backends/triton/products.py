@@ -11,14 +11,15 @@ from torch import Tensor
 from ..coding import Coding
 from ..types import Bags, Factor, accumulator_of
 from .bags import bag_terms
-from .grouping import check_ids
-from .launch import blocks, constant, launch
+from .grouping import judge_ids
+from .launch import blocks, constant, empty, launch
 from .layouts import block_of, tile_of
 from .numbers import float_of
 from .pooling import Terms, Tile
 from .resolve import Ids, ids_of, require_accepted, rows_of
 from .segments import Segments, segment_of
 from .tables import Codes, Table, codes_of, read_rows, stored_rows, table_of, write_rows
+from .tape import taped
 
 
 class _Vectors(NamedTuple):
@@ -51,7 +52,7 @@ def _product_of(factors: Sequence[Factor]) -> tuple[_Product, Tensor | None]:
         ids = ids_of(Bags(indices, None, row_offset, policy), data.shape[0], verdict=verdict)
         verdict = verdict if ids.verdict is None else ids.verdict
         if entries == 0 or table.width == 0:
-            check_ids(ids, indices.numel())
+            judge_ids(ids, indices.numel())
         looked_up.append(_Vectors(table, ids, constant(True)))
     segments = Segments(None, entries // max(bags, 1), bags, entries)
     return _Product.of(Terms(table, ids, None, segments), *looked_up[:-1]), verdict
@@ -102,20 +103,20 @@ def _write_dots(
 def _elementwise(factors: Sequence[Factor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     product, verdict = _product_of(factors)
     table, entries = product.terms.table, product.terms.segments.entries
-    result, tile = table.data.new_empty((*shape, table.width), dtype=dtype), Tile.of(table.width, 1)
+    result, tile = empty(table.data, (*shape, table.width), dtype), Tile.of(table.width, 1)
     arguments = product, table_of(result.view(entries, table.width)), tile.segments, tile.columns
     programs = tile.programs(entries, table.width)
-    launch(_write_products, programs, result.device, *arguments, num_warps=tile.warps)
+    launch(_write_products, programs, *arguments, num_warps=tile.warps)
     require_accepted(verdict)
     return result
 
 
 def _dots(product: _Product, verdict: Tensor | None, shape: Sequence[int]) -> Tensor:
     table, tile = product.terms.table, Tile.of(product.terms.table.width, 1)
-    result = table.data.new_empty(shape, dtype=accumulator_of(table.data.dtype))
+    result = empty(table.data, shape, accumulator_of(table.data.dtype))
     arguments = product, result, tile.segments, tile.columns
     programs = blocks(result.numel(), tile.segments)
-    launch(_write_dots, programs, result.device, *arguments, num_warps=tile.warps)
+    launch(_write_dots, programs, *arguments, num_warps=tile.warps)
     require_accepted(verdict)
     return result
 
@@ -126,11 +127,13 @@ def _bag_dots(table: Table | Codes, vectors: Tensor, bags: Bags) -> Tensor:
     return _dots(product, terms.ids.verdict, [bags.ids.numel()])
 
 
+@taped
 def row_products(factors: Sequence[Factor]) -> Tensor:
     last = factors[-1]
     return _elementwise(factors, [last.ids.numel()], accumulator_of(last.table.dtype))
 
 
+@taped
 def quantized_lookup(
     packed: Tensor, coding: Coding, ids: Tensor, row_offset: int, out_of_range: str
 ) -> Tensor:
@@ -138,13 +141,16 @@ def quantized_lookup(
     return _elementwise([factor], ids.shape, coding.dtype)
 
 
+@taped
 def product_dots(factors: Sequence[Factor]) -> Tensor:
     return _dots(*_product_of(factors), factors[-1].ids.shape)
 
 
+@taped
 def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
     return _bag_dots(table_of(table), vectors, bags)
 
 
+@taped
 def quantized_dots(packed: Tensor, coding: Coding, vectors: Tensor, bags: Bags) -> Tensor:
     return _bag_dots(codes_of(packed, coding), vectors, bags)

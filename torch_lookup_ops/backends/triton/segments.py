@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..types import Bags
-from .launch import blocks, enforce, in_memory, launch, new_verdict
+from .launch import blocks, contiguous, enforce, launch, new_verdict
 from .layouts import block_of
 
 _BLOCK = 512
@@ -38,9 +38,9 @@ def segments_of(bags: Bags) -> Segments:
     entries, device = bags.ids.numel(), bags.ids.device
     if bags.starts is None:
         return Segments(None, bags.ids.shape[-1], bags.total, entries)
-    segments = Segments(in_memory(bags.starts).contiguous(), None, bags.total, entries)
+    segments = Segments(contiguous(bags.starts), None, bags.total, entries)
     verdict = new_verdict(device)
-    launch(_check_starts, blocks(bags.total + 1, _BLOCK), device, segments, verdict, _BLOCK)
+    launch(_check_starts, blocks(bags.total + 1, _BLOCK), segments, verdict, _BLOCK)
     message = "offsets must rise from 0 to the number of ids"
     enforce(verdict, ValueError, message, may_wait=bags.out_of_range == "error")
     return segments

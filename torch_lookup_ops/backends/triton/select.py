@@ -13,11 +13,12 @@ from torch import Tensor
 from ..matrices import as_matrix, from_summable
 from ..types import Bags
 from .grouping import Targets, check_ids, group_entries
-from .launch import blocks, in_memory, launch, power_of_two
+from .launch import blocks, empty, in_memory, launch, power_of_two
 from .layouts import Layout, merged_layout, multiple, offset_of, tile_of, vector_length
 from .resolve import Ids, ids_of, require_accepted, rows_of
 from .row_sums import bag_transpose, sums_dense
 from .segments import Segments
+from .tape import taped
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Four 16-byte loads in flight for each of a program's 128 threads. Not tuned on a GPU.
@@ -132,7 +133,7 @@ def _gather(
     array: Tensor, axis: int, selection: _Selection, rule: Bags, from_end: bool, out: Tensor | None
 ) -> Tensor:
     size = array.shape[axis]
-    result = array.new_empty(selection.sizes) if out is None else out
+    result = empty(array, selection.sizes, array.dtype) if out is None else out
     if out is not None or result.numel() == 0:
         check_ids(ids_of(rule, size, None, from_end), rule.ids.numel())
         if result.numel() == 0:
@@ -145,7 +146,6 @@ def _gather(
     launch(
         _copy_runs,
         blocks(copy.runs, runs) * blocks(copy.width, columns),
-        array.device,
         *(bits, ids, bits.stride(axis), copy.run_layout, copy.element_layout),
         *(_as_bits(result), copy.runs, copy.width, copy.vector, runs, columns),
     )
@@ -159,6 +159,7 @@ def _can_write(out: Tensor, *inputs: Tensor) -> bool:
     return out.is_contiguous() and all(t.untyped_storage().data_ptr() != storage for t in inputs)
 
 
+@taped
 def lookup(
     table: Tensor, ids: Tensor, row_offset: int, out_of_range: str, out: Tensor | None = None
 ) -> Tensor:
@@ -173,6 +174,7 @@ def lookup_into(
     return _can_write(out, table, ids) and lookup(table, ids, row_offset, out_of_range, out) is out
 
 
+@taped
 def take(
     x: Tensor,
     indices: Tensor,
@@ -201,17 +203,12 @@ def lookup_transpose(values: Tensor, bags: Bags, rows: int) -> Tensor:
     return from_summable(sums, (rows, *values.shape[leading:]), values.dtype)
 
 
-def take_transpose(
-    values: Tensor,
-    indices: Tensor,
-    shape: Sequence[int],
-    axis: int,
-    broadcast: bool,
-    out_of_range: str,
+@taped
+def _taken_sums(
+    values: Tensor, rule: Bags, shape: Sequence[int], axis: int, broadcast: bool
 ) -> Tensor:
-    axis, rule = axis % len(shape), Bags(in_memory(indices), None, 0, out_of_range)
     if values.numel() == 0 or not 0 < math.prod(shape) < 2**63:  # torch refuses such a size.
-        check_ids(ids_of(rule, shape[axis], None, True), indices.numel())
+        check_ids(ids_of(rule, shape[axis], None, True), rule.ids.numel())
         return values.new_zeros(shape)
     strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
     selection = _take_selection(shape, strides, rule.ids, axis, broadcast)
@@ -225,4 +222,17 @@ def take_transpose(
     ids = ids_of(rule, shape[axis], merged_layout(sizes[:cut], index_strides[:cut]), True)
     targets, singles = Targets(rows, layout, axis_stride // width), Segments(None, 1, count, count)
     sums = group_entries(values.reshape(count, width), None, ids, singles, targets)
-    return from_summable(sums_dense(sums, rows, values.dtype), shape, values.dtype)
+    return sums_dense(sums, rows, values.dtype)
+
+
+def take_transpose(
+    values: Tensor,
+    indices: Tensor,
+    shape: Sequence[int],
+    axis: int,
+    broadcast: bool,
+    out_of_range: str,
+) -> Tensor:
+    rule = Bags(in_memory(indices), None, 0, out_of_range)
+    sums = _taken_sums(values, rule, shape, axis % len(shape), broadcast)
+    return from_summable(sums, shape, values.dtype)

@@ -37,10 +37,10 @@ def table_of(matrix: Tensor) -> Table:
 
 
 class Codes(NamedTuple):
-    """Rows as backends/coding.py lays them out. `pairs` is their float32 scales and zero points."""
+    """Rows as backends/coding.py lays them out. Scales and zero points follow the `code_words`."""
 
     data: Any
-    pairs: Any
+    code_words: Any
     row_words: Any
     width: Any
     bits: tl.constexpr
@@ -51,13 +51,12 @@ class Codes(NamedTuple):
 
 
 def codes_of(packed: Tensor, coding: Coding) -> Codes:
-    if packed.stride(1) != 1 or packed.stride(0) % 4 or packed.storage_offset() % 4:
+    if packed.stride(1) != 1 or packed.stride(0) % 4 or packed.data_ptr() % 4:
         packed = packed.clone(memory_format=torch.contiguous_format)
-    pairs = packed[:, coding.code_bytes :].view(torch.float32)
     return Codes(
         packed,
-        pairs,
-        pairs.stride(0),
+        coding.code_bytes // 4,
+        packed.stride(0) // 4,
         coding.width,
         constant(coding.bits),
         constant(coding.bias),
@@ -99,10 +98,11 @@ def _decoded(codes: Codes, rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
     else:
         both = tl.load(codes.data + words * 4 + (columns >> 1), mask=inside, other=0)
         stored = both.to(tl.int32) >> (columns & 1).to(tl.int32) * 4 & 15
+    pairs = codes.data.to(tl.pointer_type(tl.float32)) + words + codes.code_words
     if codes.group_size == 0:
-        pairs, has_pair = codes.pairs + words, rows >= 0
+        has_pair = rows >= 0
     else:
-        pairs, has_pair = codes.pairs + words + columns // codes.group_size * 2, inside
+        pairs, has_pair = pairs + columns // codes.group_size * 2, inside
     scale = tl.load(pairs, mask=has_pair, other=0.0)
     zero_point = tl.load(pairs + 1, mask=has_pair, other=0.0)
     return tl.where(inside, ((stored - codes.bias).to(tl.float32) - zero_point) * scale, 0.0)

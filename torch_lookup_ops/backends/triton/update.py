@@ -11,12 +11,13 @@ from torch import Tensor
 
 from .. import portable
 from ..types import RowSums, Rule, Update
-from .launch import blocks, is_capturing, launch
+from .launch import blocks, contiguous, is_capturing, launch
 from .layouts import block_of, tile_of
 from .numbers import divided, float_of, rounded_at_random, square_root
 from .pooling import Terms, Tile, sum_segments
 from .row_sums import groups_of, terms_of
 from .tables import Table, cells_of, read_rows, table_of, write_rows
+from .tape import Varying, taped
 
 _WIDEST_ROW_IN_REGISTERS = 1024
 
@@ -35,6 +36,14 @@ class _Settings(NamedTuple):
     square_gain: Any
     correction: Any
     seed: Any
+
+
+class _Form(NamedTuple):
+    """The parts of an Update that are compiled into the kernel."""
+
+    rule: str
+    decays: bool
+    nesterov: bool
 
 
 @triton.jit
@@ -173,12 +182,6 @@ def _update_rowwise(
 # Without their annotations, Python floats would reach the kernel as float32.
 @triton.jit(do_not_specialize=["seed"])
 def _update_groups(
-    terms: Terms,
-    targets: tl.tensor,
-    table: Table,
-    first_state: Table,
-    second_state: Table,
-    third_state: Table,
     sign: tl.float64,
     lr: tl.float64,
     weight_decay: tl.float64,
@@ -188,6 +191,12 @@ def _update_groups(
     gain: tl.float64,
     correction: tl.float64,
     seed: tl.int64,
+    terms: Terms,
+    targets: tl.tensor,
+    table: Table,
+    first_state: Table,
+    second_state: Table,
+    third_state: Table,
     scheduled: tl.tensor,
     replays: tl.tensor,
     RULE: tl.constexpr,
@@ -274,31 +283,33 @@ def _tile_for(width: int, length: int, rowwise: bool) -> Tile:
     return tile._replace(segments=tile.segments // 2) if tile.entries == 1 else tile
 
 
+@taped
+def _update_matrix(
+    matrices: Sequence[Tensor], sums: RowSums, numbers: Varying, form: _Form, *on_device: Any
+) -> None:
+    weights, *states = map(table_of, matrices)
+    terms, length = terms_of(sums, table_of(sums.values))
+    count, width = sums.rows.shape[0], weights.width
+    rowwise = form.rule == Rule.ROWWISE_ADAGRAD.name
+    tile = _tile_for(width, length, rowwise)
+    launch(
+        _update_groups,
+        blocks(count, tile.segments) if rowwise else tile.programs(count, width),
+        *(terms, contiguous(sums.rows), weights, *[*states, None, None, None][:3]),
+        *(*on_device, *form, rowwise and width > tile.columns),
+        varying=numbers,
+        **tile.options,
+    )
+
+
 def sums_update(sums: RowSums, table: Tensor, states: Sequence[Tensor], update: Update) -> None:
     if table.dim() != 2 and not all(tensor.is_contiguous() for tensor in (table, *states)):
         return portable.update_copied_rows(sums.trimmed(), table, states, update, sums_update)
     if table.numel() == 0:
         return
-    weights, *held = (
-        table_of(tensor if tensor.dim() == 2 else tensor.view(table.shape[0], -1))
-        for tensor in (table, *states)
-    )
-    terms, length = terms_of(sums, table_of(sums.values))
-    count, width = sums.rows.shape[0], weights.width
-    rowwise = update.rule == Rule.ROWWISE_ADAGRAD
-    tile = _tile_for(width, length, rowwise)
-    programs = blocks(count, tile.segments) if rowwise else tile.programs(count, width)
+    matrices = [x if x.dim() == 2 else x.view(table.shape[0], -1) for x in (table, *states)]
     fixed, scheduled = _split_schedule(update, table.device)
-    launch(
-        _update_groups,
-        programs,
-        table.device,
-        *(terms, sums.rows.contiguous(), weights, *[*held, None, None, None][:3]),
-        *(-1.0 if update.maximize else 1.0, *map(float, fixed[1:8]), update.seed),
-        *(scheduled, _replays(table)),
-        RULE=update.rule.name,
-        DECAYS=update.rule != Rule.ADAMW and update.weight_decay != 0,
-        NESTEROV=bool(update.nesterov),
-        WIDE=rowwise and width > tile.columns,
-        **tile.options,
-    )
+    numbers = Varying([-1.0 if update.maximize else 1.0, *map(float, fixed[1:8]), update.seed])
+    decays = update.rule != Rule.ADAMW and update.weight_decay != 0
+    form = _Form(update.rule.name, decays, bool(update.nesterov))
+    _update_matrix(matrices, sums, numbers, form, scheduled, _replays(table))
