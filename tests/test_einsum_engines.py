@@ -30,6 +30,9 @@ METHODS = {
     "squares-columns-summed": ("ij,ji->i", dict(i=50, j=3000)),
     "shuffles": ("bij,bkj->bik", dict(b=10001, i=3, j=3, k=3)),
     "shuffles-vectors": ("bij,bj->bi", dict(b=20001, i=3, j=4)),
+    "shuffles-outer": ("bi,bj->bij", dict(b=5001, i=4, j=3)),
+    "shuffles-shared": ("ij,bjk->bik", dict(b=5001, i=4, j=4, k=3)),
+    "shuffles-transposed": ("bji,bjk->bki", dict(b=5001, i=5, j=5, k=2)),
     "shuffles-three": ("bd,bd,bd->b", dict(b=30001, d=3)),
 }
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]

@@ -60,7 +60,7 @@ class FirstLanes {
       _mm256_mask_storeu_epi16(to, bits_, shorts);
     }
 #else
-    count_ == kCount ? tlo::store<kCount>(to, values) : store_one_by_one(to, values);
+    count_ == kCount ? tlo::store<kCount>(to, values) : store_in_pieces(to, values);
 #endif
   }
 
@@ -81,11 +81,13 @@ class FirstLanes {
     return tlo::load<kCount>(stored);
   }
 
-  __attribute__((noinline)) void store_one_by_one(T* to, Lanes<T> values) const {
+  TLO_INLINE void store_in_pieces(T* to, Lanes<T> values) const {
     T stored[kCount];
     tlo::store<kCount>(stored, values);
-    for (int lane = 0; lane < kCount; ++lane) {
-      if (lane < count_) to[lane] = stored[lane];
+    int at = 0;
+#pragma GCC unroll 4
+    for (int piece = kCount / 2; piece > 0; piece /= 2) {
+      if (count_ & piece) std::memcpy(to + at, stored + at, piece * sizeof(T)), at += piece;
     }
   }
 

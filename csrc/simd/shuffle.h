@@ -68,4 +68,36 @@ TLO_INLINE V pick_lanes(V low, V high, Numbers numbers) {
 #endif
 }
 
+// Whether `reordered` is one instruction, where pick_lanes is not.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+inline constexpr bool kReordersLanes = true;
+#else
+inline constexpr bool kReordersLanes = false;
+#endif
+
+// Names 4-byte words, so a lane of doubles takes two.
+using LaneOrder = Vec<int32_t>;
+
+// The order in which lane i of a vector of T comes from lane source(i).
+template <class T, class Source>
+LaneOrder lane_order(Source&& source) {
+  constexpr int kWords = sizeof(T) / 4;
+  LaneOrder order{};
+  for (int word = 0; word < kLanesOf<LaneOrder>; ++word) {
+    order[word] = source(word / kWords) * kWords + word % kWords;
+  }
+  return order;
+}
+
+template <class V>
+TLO_INLINE V reordered(V lanes, LaneOrder order) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return (V)_mm256_permutevar8x32_ps((__m256)lanes, (__m256i)order);
+#else
+  LaneOrder words = (LaneOrder)lanes;
+  for (int word = 0; word < kLanesOf<LaneOrder>; ++word) order[word] = words[order[word]];
+  return (V)order;
+#endif
+}
+
 }  // namespace tlo

@@ -32,6 +32,7 @@ void contract(Contraction& problem) {
   if (problem.operand_count == 2) consider(cost_of_stacks, contract_by_stacks, 1);
   consider(cost_of_squares, contract_by_squares, kResult + 1);
   consider(cost_of_shuffles, contract_by_shuffles, problem.kept.rank());
+  consider(cost_of_windows, contract_by_windows, problem.kept.rank());
   method(problem, chosen);
 }
 

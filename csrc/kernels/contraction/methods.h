@@ -35,4 +35,8 @@ void contract_by_squares(Contraction& problem, int leader);
 double cost_of_shuffles(const Contraction& problem, int block_rank);
 void contract_by_shuffles(Contraction& problem, int block_rank);
 
+// The same for processors that pick from one register only. Each factor is loaded by itself.
+double cost_of_windows(const Contraction& problem, int block_rank);
+void contract_by_windows(Contraction& problem, int block_rank);
+
 }  // namespace tlo
