@@ -12,6 +12,9 @@ constexpr int64_t kCachedBytes = 512 << 10;
 // The most that is read ahead in order, for the same reason.
 constexpr int64_t kSliceBytes = 64 << 10;
 
+// Over a row this long the processor prefetches by itself, and memcpy has its string moves.
+constexpr int64_t kLibraryCopyFrom = 8 << 10;
+
 // The rows of one block. `offsets` are in bytes, with kMaxAhead readable entries past `count`.
 struct Rows {
   const char* array;
@@ -69,8 +72,12 @@ void copy_long_rows(const Rows rows, int64_t bytes, int64_t to_stride, char* __r
       continue;
     }
     const char *from = rows.at(i), *later = rows.at(i + ahead);
-    move<kCacheLine>(to, from);
     __builtin_prefetch(later);
+    if (bytes >= kLibraryCopyFrom) {
+      std::memcpy(to, from, bytes);
+      continue;
+    }
+    move<kCacheLine>(to, from);
     // Stores that straddle cache lines are slow, so the middle of the row follows the result.
     int64_t at = kCacheLine - reinterpret_cast<uintptr_t>(to) % kCacheLine;
     for (; at < bytes - kCacheLine; at += kCacheLine) {
