@@ -65,6 +65,7 @@ template <class T>
 struct RowReader {
   using Value = Acc<T>;
   static constexpr int64_t kMaxAhead = 64;
+  static constexpr int64_t kBytesAhead = kVectorBytes == 64 ? 16384 : 8192;
   static constexpr int kMostVectors = 32;  // Worth unrolling across a row.
 
   const T* data;
@@ -77,7 +78,7 @@ struct RowReader {
         column_stride(table.width == 1 ? 1 : table.column_stride),
         prefetch_bytes(
             std::clamp<int64_t>(table.width * sizeof(T) * (column_stride == 1), 1, 1024)),
-        ahead(std::clamp<int64_t>(16384 / prefetch_bytes, 4, kMaxAhead)) {}
+        ahead(std::clamp<int64_t>(kBytesAhead / prefetch_bytes, 4, kMaxAhead)) {}
 
   bool is_contiguous() const { return column_stride == 1; }
 
@@ -90,7 +91,10 @@ struct RowReader {
   template <int N>
   TLO_INLINE Vec<Value, N> read_times(Value weight, int64_t row_offset, int64_t column,
                                       int step) const {
-    return weight * read<N>(row_offset, column + step);
+    if constexpr (N == 1) return weight * read<N>(row_offset, column + step);
+    // Given one sum of all four, GCC keeps a register for each step, and runs out of them.
+    const T* const first = data + row_offset + column;
+    return weight * load<N>(first + step);
   }
 
   TLO_INLINE void prefetch_row(int64_t row_offset) const {
@@ -135,8 +139,10 @@ decltype(auto) with_reader(const Table& table, Body&& body) {
 inline Found locate_rows(const Table& table, const Indices& ids, int64_t begin, int64_t count,
                          int64_t* offsets) {
   const Found found = ids.resolve(begin, count, offsets);
-  if (table.rows.is_one_run()) {
-    const int64_t stride = table.rows.inner_stride();
+  const int64_t stride = table.rows.inner_stride();
+  if (table.rows.is_one_run() && found == Found::kAll) {
+    for (int64_t i = 0; i < count; ++i) offsets[i] *= stride;
+  } else if (table.rows.is_one_run()) {
     for (int64_t i = 0; i < count; ++i) offsets[i] *= offsets[i] < 0 ? 1 : stride;
   } else {
     for (int64_t i = 0; i < count; ++i) {

@@ -26,7 +26,6 @@ template <int N, int K, class Reader, class Value>
 void sum_panel(const Reader reader, const Block<Value>& block, int64_t first, int64_t bags,
                int64_t column, int64_t columns, int64_t width, Value* __restrict sums) {
   const int64_t last = column + columns - N;
-  const auto column_of = [&](int k) { return k == K - 1 ? last : column + k * N; };
   for (int64_t bag = first; bag < first + bags; ++bag, sums += width) {
     Vec<Value, N> totals[K] = {};
     for (int64_t i = block.starts[bag], end = block.starts[bag + 1]; i < end; ++i) {
@@ -39,7 +38,10 @@ void sum_panel(const Reader reader, const Block<Value>& block, int64_t first, in
       }
       totals[K - 1] += reader.template read_times<N>(weight, offset, last, 0);
     }
-    for (int k = 0; k < K; ++k) store<N>(sums + column_of(k), totals[k]);
+    Value* const panel = sums + column;
+#pragma GCC unroll 16
+    for (int k = 0; k < K - 1; ++k) store<N>(panel + k * N, totals[k]);
+    store<N>(sums + last, totals[K - 1]);
   }
 }
 
