@@ -24,8 +24,9 @@ _PIECE = 1 << 14
 _HAS_WIDE_VECTORS = INSTRUCTION_SET in ("avx512", "avx2")
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _PROCESSOR: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-# MKL, which is torch's BLAS on x86, reaches half the speed of AMD's processors.
-_BLAS_IS_SLOW = torch.backends.mkl.is_available() and "AMD" in _PROCESSOR.get("cpu_name", "")
+# MKL, which is torch's BLAS on x86, reaches half the speed of AMD's processors with AVX-512.
+_IS_WIDE_AMD = "AMD" in _PROCESSOR.get("cpu_name", "") and INSTRUCTION_SET == "avx512"
+_BLAS_IS_SLOW = torch.backends.mkl.is_available() and _IS_WIDE_AMD
 _HALF_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "amx_fp16"),
