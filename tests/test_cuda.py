@@ -153,6 +153,22 @@ for _ in range(2):
     assert run.returncode != 0 and run.stdout.startswith("3.0") and "0.0" not in run.stdout
 
 
+def test_torch_compile_may_use_cuda_graphs(fresh_compiler):
+    def loss(lookup, table, ids):
+        return lookup(table, ids).square().sum()
+
+    table, graphed = (
+        torch.randn(50, 8, requires_grad=True),
+        torch.compile(loss, mode="reduce-overhead"),
+    )
+    for _ in range(4):
+        ids = torch.randint(50, (30,))
+        (expected,) = torch.autograd.grad(loss(torch.embedding, table, ids), table)
+        assert_close(
+            torch.autograd.grad(graphed(tlo.embedding_lookup, table, ids), table)[0], expected
+        )
+
+
 def test_kernels_follow_the_current_stream():
     table, ids, busy = torch.zeros(4, 64), torch.tensor([2]), torch.ones(8192, 8192)
     tlo.embedding_lookup(table, ids, out_of_range="zero")

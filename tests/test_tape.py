@@ -86,7 +86,7 @@ def training():
 
 def test_training_gives_the_same_bits_and_is_all_on_tape(monkeypatch):
     played = training()
-    assert [key[1].__name__ for key, known in tape.TAPES.items() if known is None] == []
+    assert [key[0].__name__ for key, known in tape.TAPES.items() if known is None] == []
     tape.TAPES.clear()
     monkeypatch.setattr(tape, "CALLS_BEFORE_RECORDING", 10**9)
     assert all(torch.equal(*pair) for pair in zip(played, training(), strict=True))
@@ -111,6 +111,15 @@ def test_views_that_differ_only_in_alignment_or_sign_are_told_apart():
     for table in [values[:32], values[1:33], values[:32].conj(), values[:32].conj()]:
         table = table.view(2, 16)
         assert torch.equal(tlo.embedding_lookup(table, ids), table[ids])
+
+
+@pytest.mark.parametrize("slopes", [(0, 2), (2, 0)])
+def test_a_slice_of_a_gradient_without_memory_is_told_from_a_real_one(slopes):
+    table = torch.randn(6, 4, requires_grad=True)
+    for slope in slopes:
+        rows = torch.cat([torch.ones(4, 4), tlo.embedding_lookup(table, torch.arange(4))])
+        (gradient,) = torch.autograd.grad((rows * slope if slope else rows.sgn()).sum(), table)
+        assert gradient.sum().item() == 16 * slope
 
 
 def test_tapes_keep_no_tensor_and_are_bounded(monkeypatch):

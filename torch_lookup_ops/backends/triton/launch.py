@@ -1,6 +1,5 @@
 """Makes tensors for kernels, starts them, and brings back their verdict on the data."""
 
-import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +13,6 @@ from .tape import on_tape, recording
 
 # For the fields of a kernel's argument. Looking one up is faster than making it.
 constant = functools.lru_cache(maxsize=None, typed=True)(tl.constexpr)
-# Verdicts that were seen to be unchanged. Using one again saves the launch that fills a new one.
-_spare_verdicts: dict[torch.device, list[Tensor]] = collections.defaultdict(list)
 
 
 def blocks(count: int, size: int) -> int:
@@ -74,26 +71,15 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _unused_verdict(device: torch.device) -> Tensor:
-    if not is_capturing(device):  # A graph must own the memory that it writes.
-        try:
-            return _spare_verdicts[device].pop()
-        except IndexError:
-            pass
-    return torch.ones((), dtype=torch.int32, device=device)
-
-
 def new_verdict(device: torch.device) -> Tensor:
     """A flag that a kernel clears to refuse its data. The kernel still stays within its buffers."""
-    return on_tape(_unused_verdict, device)
+    return on_tape(functools.partial(torch.ones, (), dtype=torch.int32, device=device))
 
 
 def _enforce(verdict: Tensor, error: type[Exception], message: str, may_wait: bool) -> None:
     if not may_wait or is_capturing(verdict.device):
         assert_on_device(verdict, f"torch_lookup_ops: {message}")
-    elif verdict.item():
-        _spare_verdicts[verdict.device].append(verdict)
-    else:
+    elif not verdict.item():
         raise error(message)
 
 

@@ -1,8 +1,8 @@
 """Repeats a function's allocations and launches without running its Python again.
 
 Describing tensors to a kernel, and Triton's search for the compiled variant, take longer than most
-kernels do. Both depend only on a call's signature: its constants, and its tensors' dtypes, shapes,
-strides, alignment and sharing. So a signature that keeps coming gets a tape of the steps it led to.
+kernels do. Both depend only on a call's signature: its constants, and all about its tensors but
+their contents and addresses. So a signature that keeps coming gets a tape of the steps it led to.
 
 A taped function touches the device only through `launch` and `on_tape`. If it makes a tensor in
 another way, that signature gets no tape. It must not write to one in another way.
@@ -16,6 +16,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+
+from ..._compat import is_zero_tensor
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Step = Callable[[list[Any]], Any]
@@ -133,8 +135,9 @@ def _describe(values: Iterable[Any], key: list[Any], inputs: list[Any], seen: li
         elif isinstance(value, Tensor):
             inputs.append(value)
             seen.append(address := value.data_ptr())
-            key += value.dtype, value.shape, value.stride(), value.is_conj(), value.is_neg()
+            key += value.dtype, value.shape, value.stride(), value.get_device()
             key += address % _ALIGNMENT, seen.index(address)
+            key += value.is_conj(), value.is_neg(), is_zero_tensor(value)
         elif type(value) is Varying:
             inputs.append(value)
         elif isinstance(value, (tuple, list)):
@@ -163,12 +166,12 @@ def taped(function: _Function) -> _Function:
             return function(*args)
         key: list[Any] = [function]
         inputs: list[Any] = []
-        _describe(args, key, inputs, [0])  # A null address is told from all others.
+        _describe(args, key, inputs, [])
         device = inputs[0].get_device()
         if device >= 0 and device != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return call(*args)
-        known = TAPES.get(signature := (device, *key), 0)
+        known = TAPES.get(signature := tuple(key), 0)
         if type(known) is _Tape:
             return known.play(inputs)
         if not isinstance(known, int):
