@@ -34,4 +34,4 @@ test-gpu: build-gpu
 
 bench-gpu: build-gpu
 	$(GPU_PYTHON) -m benchmarks --no-huge-pages \
-		$(or $(ARGS),gpu-lookup gpu-step gpu-collection gpu-rows gpu-log-softmax)
+		$(or $(ARGS),gpu-lookup gpu-step gpu-collection gpu-rows gpu-rows-sparse gpu-log-softmax)

@@ -112,7 +112,7 @@ def collection_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
             yield collection_case(setting, rng, length, spread)
 
 
-def rows_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
+def rows_cases(layout: str, setting: Setting, rng: random.Random) -> Iterator[Case]:
     """The CPU's workloads, with backward, on batches that fill a GPU."""
 
     def on_device(make: Callable[..., Any], *args: Any) -> Any:
@@ -122,7 +122,7 @@ def rows_cases(setting: Setting, rng: random.Random) -> Iterator[Case]:
     for name, equation, sizes, rows, spread in cpu_rows.WORKLOADS:
         sizes = sizes | {"b": setting.size(rng, 4 * sizes["b"])}
         rows = [setting.size(rng, count) for count in rows]
-        case = on_device(cpu_rows.case, name, equation, sizes, rows, spread, "rows")
+        case = on_device(cpu_rows.case, name, equation, sizes, rows, spread, layout)
         peers = {peer: functools.partial(on_device, make) for peer, make in case.peers.items()}
         yield Case(case.name, case.ours, peers)
 
@@ -155,7 +155,8 @@ CASES = {
     "gpu-lookup": lookup_cases,
     "gpu-step": step_cases,
     "gpu-collection": collection_cases,
-    "gpu-rows": rows_cases,
+    "gpu-rows": functools.partial(rows_cases, "dense"),
+    "gpu-rows-sparse": functools.partial(rows_cases, "rows"),
     "gpu-log-softmax": labels_cases,
 }
 SUITES = {
