@@ -8,13 +8,16 @@ import io
 import onnxruntime
 import pytest
 import torch
-from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 from torch.export import Dim
 from torch.testing import assert_close
 
 import torch_lookup_ops as tlo
 
 POLICIES = ("error", "zero", "clamp", "wrap")
+REFUSALS = (Fail, InvalidArgument, RuntimeException)
+# The last release for Python 3.10 fuses float64 products into a kernel that it does not have.
+BROKEN_OPTIMIZERS = ["MatmulTransposeFusion"] if onnxruntime.__version__.startswith("1.23.") else []
 onnxruntime.set_default_logger_severity(4)
 
 
@@ -128,7 +131,9 @@ def exported(model):
 def in_onnx_runtime(program):
     proto = program.model_proto
     assert {node.domain for node in proto.graph.node} == {""} and not proto.functions
-    session = onnxruntime.InferenceSession(proto.SerializeToString())
+    session = onnxruntime.InferenceSession(
+        proto.SerializeToString(), disabled_optimizers=BROKEN_OPTIMIZERS
+    )
 
     def run(*inputs):
         feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)}
@@ -166,7 +171,7 @@ def test_bad_ids_fail(deployed, bad_id):
     inputs[0][1, 1] = bad_id
     with pytest.raises(IndexError, match=f"is {bad_id}"):
         loaded(*inputs)
-    with pytest.raises((Fail, InvalidArgument), match=r"out of (data bounds|range)|Out of range"):
+    with pytest.raises(REFUSALS, match=r"out of (data bounds|range)|Out of range"):
         onnx(*inputs)
 
 
@@ -175,7 +180,7 @@ def test_bad_ids_fail(deployed, bad_id):
 def test_bad_offsets_fail(deployed, offsets):
     model, _, onnx = deployed
     ids, flat, _, weights = model.draw(5)
-    with pytest.raises((Fail, InvalidArgument), match="out of data bounds"):
+    with pytest.raises(REFUSALS, match="out of data bounds"):
         onnx(ids, flat, torch.tensor(offsets), weights)
 
 

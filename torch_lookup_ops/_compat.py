@@ -92,6 +92,19 @@ def is_being_compiled(tensor: Tensor) -> bool:
     return isinstance(tensor, FunctionalTensor) and not _transforms_active()
 
 
+def _constant_to_dynamo(function: _Function) -> _Function:
+    """Dynamo calls it and does not trace it. compiler.assume_constant_result imports Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@_constant_to_dynamo
+def is_exporting() -> bool:
+    """Where torch 2.11 traces compiler.is_exporting, it takes torch.compile for an export."""
+    return torch.compiler.is_exporting()
+
+
+@_constant_to_dynamo
 def is_in_control_flow() -> bool:
     """Whether Dynamo is tracing the body of torch.cond or its like, which takes no subclasses."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -100,10 +113,6 @@ def is_in_control_flow() -> bool:
     while str(tracer.source_target) in ("tag_activation_checkpoint", "invoke_subgraph"):
         tracer = tracer.parent
     return tracer.parent is not None
-
-
-# Dynamo calls it and does not trace it. compiler.assume_constant_result would import Dynamo.
-is_in_control_flow._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_known(condition: Any) -> bool:

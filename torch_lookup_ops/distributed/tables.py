@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Shard
 
-from .._compat import hide_from_fsdp, never_compiled, same_raggedness
+from .._compat import hide_from_fsdp, is_exporting, never_compiled, same_raggedness
 from ..backends.types import RowSums
 from ..checks import check_choice, check_floats, check_int64
 from ..indexing import PADDING, POLICIES, padding_id, resolve
@@ -160,7 +160,7 @@ class ShardedTable(nn.Module):
 
         Padding that was not fetched is one past the last row. Nested ids give flat ids.
         """
-        if torch.compiler.is_exporting():
+        if is_exporting():
             raise RuntimeError(
                 f"{type(self).__name__} cannot be exported. Use save_checkpoint, and load that "
                 "into a model that has tlo.nn's tables."

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import holds_data, is_being_compiled, is_in_control_flow
+from .._compat import holds_data, is_being_compiled, is_exporting, is_in_control_flow
 from ..backends.types import Bags
 from ..checks import check_choice
 from .deferred import DeferredGradient, Transposition, allow_subclass_gradients
@@ -26,7 +26,7 @@ def layout_for_graph(grad_layout: str, table: Any) -> str:
     if (
         grad_layout in ("rows", "coo")
         and torch.compiler.is_dynamo_compiling()
-        and not torch.compiler.is_exporting()
+        and not is_exporting()
         and table.requires_grad
         and torch.is_grad_enabled()
         and not is_in_control_flow()

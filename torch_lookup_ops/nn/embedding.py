@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import is_exporting
 from ..backends import backend_for
 from ..checks import check_choice, check_int64, check_is_tensor
 from ..gradients.layouts import GRAD_LAYOUTS
@@ -108,7 +109,7 @@ class _TableOptions(torch.nn.Module):
             ids = ids.values()
         # Without no_grad, a compiled graph adds dense zeros to the table's gradient. But
         # torch.export.load cannot read a no_grad block that has no result.
-        with contextlib.nullcontext() if torch.compiler.is_exporting() else torch.no_grad():
+        with contextlib.nullcontext() if is_exporting() else torch.no_grad():
             table = self.weight.detach()
             renorm_rows_(table, ids, max_norm, self.norm_type, self.row_offset, self.out_of_range)
 
