@@ -47,7 +47,7 @@ test-sanitizers: build
 		$(VENV)/bin/pytest --capture=sys tests/test_fuzz.py $(KERNEL_TESTS)
 
 # Builds one wheel from the sdist, and tests it away from the checkout on each python:torch pair.
-WHEEL_MATRIX ?= python3.10:2.11.0 python3.11:2.13.0 python3.13:2.14.1
+WHEEL_MATRIX ?= python3.10:2.11.0 python3.11:2.13.0 python3.13:2.14.1 python3.12:2.16.0
 test-wheel: $(VENV)/.ready
 	$(VENV)/bin/pip install --quiet build
 	rm -rf dist && $(VENV)/bin/python -m build

@@ -187,6 +187,7 @@ def test_out_max_norm_and_jagged_ids():
 
 def test_fx_and_jit_tracing_record_the_operators():
     module, ids = tlo.nn.Embedding(6, 3), torch.tensor([4, 1])
-    for traced in (torch.fx.symbolic_trace(module), torch.jit.trace(module, ids)):
+    jitted = [torch.jit.trace(module, ids)] if hasattr(torch.jit, "trace") else []  # Gone by 2.16.
+    for traced in (torch.fx.symbolic_trace(module), *jitted):
         (gradient,) = torch.autograd.grad(traced(torch.tensor([2, 2, 5])).sum(), module.weight)
         assert gradient[:, 0].tolist() == [0, 0, 2, 0, 0, 1]

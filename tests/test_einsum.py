@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import torch_lookup_ops as tlo
+from torch_lookup_ops.backends.cpu import contract as cpu_contract
 
 op = torch.ops.torch_lookup_ops.einsum
 
@@ -147,7 +148,7 @@ def test_the_operator_of_a_step_checks_it():
 
 
 def test_kernel_refuses_what_would_take_it_outside_its_buffers():
-    kernel = torch.ops.torch_lookup_ops_cpu.contract2
+    kernel = cpu_contract._KERNELS[2]
     a, b = torch.ones(2, 3), torch.ones(3)
     for labels in ([0, 1], [0, 1, 0], [0, 1, 1, 3], [0, 1, -1], [0, 1, 9], [0, 1, 1, 0, 0]):
         with pytest.raises(ValueError):

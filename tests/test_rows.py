@@ -421,5 +421,6 @@ def test_other_forms_of_call():
     expected = (table[ids] * x).sum(1)
     assert_close(score(table, ids, x), expected)
     assert_close(torch.fx.symbolic_trace(score)(table, ids, x), expected)
-    assert_close(torch.jit.trace(score, (table, ids[:1], x[:1]))(table, ids, x), expected)
+    if hasattr(torch.jit, "trace"):
+        assert_close(torch.jit.trace(score, (table, ids[:1], x[:1]))(table, ids, x), expected)
     assert_close(tlo.einsum("bd,bd->b", [Rows(table, ids), x]), expected)

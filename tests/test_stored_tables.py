@@ -29,7 +29,9 @@ def saved(value, **options):
         copy.deepcopy,
         lambda table: pickle.loads(pickle.dumps(table)),
         lambda table: torch.load(saved(table), weights_only=True),
-        lambda table: torch.load(saved(table, _use_new_zipfile_serialization=False)),
+        lambda table: torch.load(
+            saved(table, _use_new_zipfile_serialization=False), weights_only=False
+        ),
         lambda table: pickle.loads(pickle.dumps(tlo.nn.QuantizedEmbedding(table))).weight,
         lambda table: tlo.QuantizedTable.from_state_dict(
             safetensors.torch.load(safetensors.torch.save(table.state_dict()))

@@ -46,7 +46,7 @@ FloatType View::float_type() const {
   for (int code = 0; code <= static_cast<int>(FloatType::kBFloat16); ++code) {
     if (dtype == dtype_of(FloatType{code})) return FloatType{code};
   }
-  throw std::invalid_argument("values must be float32, float64, float16 or bfloat16");
+  refuse("values must be float32, float64, float16 or bfloat16");
 }
 
 IndexType View::index_type() const {

@@ -6,9 +6,9 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <span>
-#include <stdexcept>
 
 #include "kernels/resolve.h"
+#include "runtime/refuse.h"
 
 namespace tlo {
 
@@ -17,11 +17,11 @@ using torch::stable::Tensor;
 using Sizes = std::span<const int64_t>;
 
 inline void require(bool condition, const char* need) {
-  if (!condition) throw std::invalid_argument(need);
+  if (!condition) refuse(need);
 }
 
 inline void require_accepted(bool accepted) {
-  if (!accepted) throw std::out_of_range("an index is out of range");
+  if (!accepted) refuse("an index is out of range");
 }
 
 // A dense CPU tensor that really has the memory its shape claims.

@@ -54,7 +54,7 @@ void group(const Segments& segments, int64_t row_limit, RowSource rows_of, Group
   const int row_bits = std::bit_width<uint64_t>(row_limit);
   const int source_bits = std::bit_width<uint64_t>(segments.count);
   if (row_bits + source_bits > 64) {
-    throw std::length_error("a gradient's rows times its ids must be less than 2^63");
+    refuse("a gradient's rows times its ids must be less than 2^63");
   }
   // A key is an entry's row above its source, so sorting moves one word per entry.
   const Buffer<Key> scratch(count);

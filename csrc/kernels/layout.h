@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <stdexcept>
 
+#include "runtime/refuse.h"
 #include "simd/vector.h"
 
 namespace tlo {
@@ -28,7 +28,7 @@ class Layout {
   // Adds an innermost axis, merged with the one before it where the strides allow.
   void append(int64_t size, int64_t stride) {
     if (size == 1 || count_ == 0) return;
-    if (__builtin_mul_overflow(count_, size, &count_)) throw std::length_error("too many elements");
+    if (__builtin_mul_overflow(count_, size, &count_)) refuse("too many elements");
     if (sizes_[last_] == 1 || strides_[last_] == size * stride) {
       sizes_[last_] *= size;
     } else {

@@ -4,7 +4,6 @@ TLO_TEST_SERVER is the command that starts server.cpp. Messages are int64 number
 that follow their length.
 """
 
-import builtins
 import os
 import shlex
 import struct
@@ -97,7 +96,7 @@ class Server:
         self.process.stdin.flush()
         self.calls += 1
         if error := self.read_text():
-            raise getattr(builtins, error)(self.read_text())
+            raise RuntimeError(error)
         for storage in written:
             bytes_of(storage)[:] = self.read_sequence()
         results = tuple(

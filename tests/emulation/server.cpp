@@ -65,9 +65,6 @@ void serve_call() {
   try {
     kernels().at(name)(stack.data(), arguments, results.size());
   } catch (const std::exception& error) {
-    const bool bad_index = dynamic_cast<const std::out_of_range*>(&error);
-    const bool bad_value = dynamic_cast<const std::logic_error*>(&error);
-    write_text(bad_index ? "IndexError" : bad_value ? "ValueError" : "RuntimeError");
     return write_text(error.what());
   }
   write_text("");

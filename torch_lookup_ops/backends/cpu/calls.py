@@ -17,13 +17,25 @@ from . import library
 INSTRUCTION_SET = library.load()
 ABSENT = torch.empty(0, dtype=torch.float32, device="cpu")
 
+# The messages of csrc/runtime/refuse.h.
+_REFUSAL, _BAD_INDEX = "torch_lookup_ops: ", "an index is out of range"
 _REGISTRATIONS = torch.library.Library("torch_lookup_ops_cpu", "IMPL")
 
 
 def native(name: str) -> Callable[..., Any]:
     """A kernel from csrc/binding. Derivatives belong to the operators that call it."""
     _REGISTRATIONS.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    return fastest_call(getattr(torch.ops.torch_lookup_ops_cpu, name).default)
+    kernel = fastest_call(getattr(torch.ops.torch_lookup_ops_cpu, name).default)
+
+    def call(*args: Any) -> Any:
+        try:
+            return kernel(*args)
+        except RuntimeError as error:
+            if not (message := str(error)).startswith(_REFUSAL):
+                raise
+            raise (IndexError if _BAD_INDEX in message else ValueError)(message) from None
+
+    return call
 
 
 @functools.cache
