@@ -12,7 +12,7 @@ from .report import speedups
 
 # suite: what it times, and the peers whose best it is set against
 ROWS = {
-    "lookup": ("Lookup, results to 16 MiB", "F.embedding", ["torch"]),
+    "lookup": ("Lookup, results to 20 MiB", "F.embedding", ["torch"]),
     "lookup-large": ("Lookup, larger results", "F.embedding", ["torch"]),
     "lookup-backward": ("Lookup with dense backward", "F.embedding", ["torch"]),
     "take": ("take_along_axis", "gather or take_along_dim", ["gather", "take_along_dim"]),
