@@ -1,5 +1,6 @@
 #include "kernels/gather.h"
 
+#include "kernels/short_lists.h"
 #include "runtime/threads.h"
 
 namespace tlo {
@@ -154,21 +155,38 @@ bool copy_near_elements(const Locator& locator, const char* array, int64_t begin
   return plain;
 }
 
+std::optional<ShortLists> short_lists_of(const Locator& locator) {
+  const int64_t length = locator.base.inner_size();
+  const auto row_step = locator.base.step_of_runs(length);
+  return row_step ? ShortLists::of(locator.indices, length, *row_step) : std::nullopt;
+}
+
+template <int kBytes>
+bool copy_short_lists(const Locator& locator, const char* array, int64_t begin, int64_t count,
+                      char* to) {
+  const auto copy = [=](int64_t row, int64_t index, int64_t done) TLO_INLINE_LAMBDA {
+    move<kBytes>(to + done * kBytes, array + row + index * kBytes);
+  };
+  return short_lists_of(locator)->for_each(begin, count, copy) == count;
+}
+
 using CopyNear = bool (*)(const Locator&, const char*, int64_t, int64_t, char*);
 
 CopyNear near_copier(const Locator& locator, int64_t row_bytes) {
   const Indices& indices = locator.indices;
   const bool wide = indices.type == IndexType::kInt64;
-  if (locator.axis_stride != row_bytes || locator.base.inner_stride() != 0 ||
-      locator.base.has_short_runs() || indices.layout.inner_stride() != 1 ||
-      indices.layout.inner_size() < 32 || indices.rule.offset != 0 ||
-      !(wide || indices.type == IndexType::kInt32)) {
-    return nullptr;
-  }
+  if (locator.axis_stride != row_bytes || locator.base.inner_stride() != 0) return nullptr;
+  const bool has_long_lists = locator.base.inner_size() >= 32 &&
+                              indices.layout.inner_size() >= 32 &&
+                              indices.layout.inner_stride() == 1 && indices.rule.offset == 0 &&
+                              (wide || indices.type == IndexType::kInt32);
+  if (!has_long_lists && !short_lists_of(locator)) return nullptr;
   CopyNear copier = nullptr;
   with_power_of_two<16>(row_bytes, [&]<int kBytes> {
     if (row_bytes != kBytes) return;
-    copier = wide ? copy_near_elements<kBytes, int64_t> : copy_near_elements<kBytes, int32_t>;
+    copier = !has_long_lists ? copy_short_lists<kBytes>
+             : wide          ? copy_near_elements<kBytes, int64_t>
+                             : copy_near_elements<kBytes, int32_t>;
   });
   return copier;
 }

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "runtime/refuse.h"
 #include "simd/vector.h"
@@ -42,6 +43,12 @@ class Layout {
   int64_t inner_stride() const { return strides_[last_]; }
   bool is_one_run() const { return last_ == 0; }
   bool is_contiguous() const { return count_ <= 1 || (last_ == 0 && strides_[0] == 1); }
+
+  // How far apart runs of `length` positions start, if all do so evenly.
+  std::optional<int64_t> step_of_runs(int64_t length) const {
+    if (last_ == 0) return strides_[0] * length;
+    return last_ == 1 && sizes_[1] == length ? std::optional(strides_[0]) : std::nullopt;
+  }
 
   Layout without_repeats() const {
     Layout distinct;

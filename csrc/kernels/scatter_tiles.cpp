@@ -3,6 +3,7 @@
 #include <bit>
 #include <vector>
 
+#include "kernels/short_lists.h"
 #include "runtime/memory.h"
 #include "runtime/threads.h"
 
@@ -180,7 +181,8 @@ class TileScatter {
     base.append(columns, 1);
     const int64_t first = (tile.first_outer * tiling_.list + begin) * inner + tile.first_column;
     if (columns == inner) {
-      for (int64_t done = 0; done < base.count(); done += kBlock) {
+      int64_t done = end - begin == tiling_.list ? add_short_lists(first, base.count(), add) : 0;
+      for (; done < base.count(); done += kBlock) {
         add_block(first + done, std::min(kBlock, base.count() - done), base, done, columns, add);
       }
       return;
@@ -190,6 +192,18 @@ class TileScatter {
       if (row + 4 < end - begin) prefetch_positions(first + (row + 4) * inner, columns);
       add_block(first + row * inner, columns, one_row, 0, columns, add);
     }
+  }
+
+  // Returns how many of the `count` positions from `first` on, where a list starts, it has added.
+  template <class Add>
+  int64_t add_short_lists(int64_t first, int64_t count, const Add add) const {
+    const auto lists = ShortLists::of(indices_, tiling_.list, tiling_.size);
+    if (!lists || tiling_.inner != 1 || !value_layout_.is_contiguous()) return 0;
+    const T* const values = values_ + first;
+    const int64_t first_row = first / tiling_.list * tiling_.size;
+    return lists->for_each(first, count, [=](int64_t row, int64_t index, int64_t done) {
+      add(row - first_row + index, load<1>(values + done)[0]);
+    });
   }
 
   void prefetch_positions(int64_t position, int64_t count) const {
