@@ -84,6 +84,21 @@ def test_random_calls_give_the_right_gradient(seed):
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("index_shape", [(1500, 13), (1, 13), (1500, 2), (1500, 50)], ids=str)
+@pytest.mark.parametrize("odd_index", [0, -1, 12])
+def test_short_lists_with_one_index_that_is_not_plain(odd_index, index_shape, index_dtype):
+    x = oracles.small_integers((1500, 12), torch.float32).requires_grad_()
+    indices = torch.randint(12, (index_shape[0], 64), dtype=index_dtype)[:, : index_shape[1]]
+    indices[len(indices) // 2, 1] = odd_index
+    picked = picked_elements(x.shape, oracles.resolve(indices, 12, "zero", from_end=True), 1, True)
+    result = tlo.take_along_axis(x, indices, out_of_range="zero")
+    result.backward(upstream := oracles.small_integers(picked.shape, torch.float32))
+    assert_array_equal(doubles(result), np.append(doubles(x), 0)[picked])
+    assert_array_equal(doubles(x.grad), expected_gradient(x.shape, picked, upstream))
+
+
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     "shape, index_shape, axis",
