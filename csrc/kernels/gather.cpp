@@ -1,12 +1,15 @@
 #include "kernels/gather.h"
 
-#include "kernels/short_lists.h"
+#include <bit>
+
+#include "kernels/plain_lists.h"
 #include "runtime/threads.h"
 
 namespace tlo {
 namespace {
 
 constexpr int64_t kMaxAhead = 64;
+constexpr int kLargestElement = 16;  // Bytes.
 // An array this small stays in the second-level cache, where prefetching only costs time.
 constexpr int64_t kCachedBytes = 512 << 10;
 
@@ -130,65 +133,16 @@ void copy_strided_rows(const Rows rows, const Layout& row, int64_t columns, char
   }
 }
 
-// Elements that are in the cache cost less to copy than their indices do to resolve. This tests
-// and copies in one loop, and gives up at the first index that is not simply within its slice.
-template <int kBytes, class Index>
-bool copy_near_elements(const Locator& locator, const char* array, int64_t begin, int64_t count,
-                        char* to) {
-  const Layout& layout = locator.indices.layout;
-  const uint64_t size = locator.indices.rule.size;
-  bool plain = true;
-  layout.for_each_run(begin, count, [&](int64_t first, int64_t before, int64_t indices) {
-    locator.base.for_each_run(begin + before, indices, [&](int64_t start, int64_t done, int64_t n) {
-      const Index* from = static_cast<const Index*>(locator.indices.data) + first + done;
-      const char* slice = array + start;
-      char* __restrict run = to + (before + done) * kBytes;
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < n; ++i) {
-        const uint64_t index = from[i];
-        if (index >= size) [[unlikely]]
-          return void(plain = false);
-        move<kBytes>(run + i * kBytes, slice + index * kBytes);
-      }
+// Returns false if an index is not plain, and the block must be resolved after all.
+bool copy_plain_lists(const PlainLists& lists, const char* array, int64_t bytes, int64_t begin,
+                      int64_t count, char* to) {
+  int64_t copied = 0;
+  with_power_of_two<kLargestElement>(bytes, [&]<int kBytes> {
+    copied = lists.for_each(begin, count, [=](int64_t slice, int64_t index, int64_t done) {
+      move<kBytes>(to + done * kBytes, array + slice + index * kBytes);
     });
   });
-  return plain;
-}
-
-std::optional<ShortLists> short_lists_of(const Locator& locator) {
-  const int64_t length = locator.base.inner_size();
-  const auto row_step = locator.base.step_of_runs(length);
-  return row_step ? ShortLists::of(locator.indices, length, *row_step) : std::nullopt;
-}
-
-template <int kBytes>
-bool copy_short_lists(const Locator& locator, const char* array, int64_t begin, int64_t count,
-                      char* to) {
-  const auto copy = [=](int64_t row, int64_t index, int64_t done) TLO_INLINE_LAMBDA {
-    move<kBytes>(to + done * kBytes, array + row + index * kBytes);
-  };
-  return short_lists_of(locator)->for_each(begin, count, copy) == count;
-}
-
-using CopyNear = bool (*)(const Locator&, const char*, int64_t, int64_t, char*);
-
-CopyNear near_copier(const Locator& locator, int64_t row_bytes) {
-  const Indices& indices = locator.indices;
-  const bool wide = indices.type == IndexType::kInt64;
-  if (locator.axis_stride != row_bytes || locator.base.inner_stride() != 0) return nullptr;
-  const bool has_long_lists = locator.base.inner_size() >= 32 &&
-                              indices.layout.inner_size() >= 32 &&
-                              indices.layout.inner_stride() == 1 && indices.rule.offset == 0 &&
-                              (wide || indices.type == IndexType::kInt32);
-  if (!has_long_lists && !short_lists_of(locator)) return nullptr;
-  CopyNear copier = nullptr;
-  with_power_of_two<16>(row_bytes, [&]<int kBytes> {
-    if (row_bytes != kBytes) return;
-    copier = !has_long_lists ? copy_short_lists<kBytes>
-             : wide          ? copy_near_elements<kBytes, int64_t>
-                             : copy_near_elements<kBytes, int32_t>;
-  });
-  return copier;
+  return copied == count;
 }
 
 }  // namespace
@@ -208,15 +162,18 @@ bool gather(const Selection& selection, const void* array, int64_t element_bytes
   const bool sweeps = far && slice <= kSliceBytes && row_bytes <= 16 && reach / count <= 32;
 
   const bool prefetches = far && !sweeps;
-  const CopyNear copy_near =
-      prefetches || !row.is_contiguous() ? nullptr : near_copier(locator, row_bytes);
+  const bool copies_elements = row.is_contiguous() && locator.axis_stride == row_bytes &&
+                               row_bytes <= kLargestElement &&
+                               std::has_single_bit<uint64_t>(row_bytes);
+  const auto lists =
+      copies_elements && !prefetches ? PlainLists::of(locator.indices, locator.base) : std::nullopt;
   const char* const source = static_cast<const char*>(array);
 
   std::atomic<bool> accepted = true;
   const auto for_each_block = [&](int64_t begin, int64_t end, const auto& copy) {
     int64_t offsets[kBlock + kMaxAhead];
     const double pace = static_cast<double>(reach) / count;
-    for (bool all_plain = copy_near; begin < end; begin += kBlock) {
+    for (bool all_plain = lists.has_value(); begin < end; begin += kBlock) {
       const int64_t length = std::min(kBlock, end - begin);
       char* const to = static_cast<char*>(result) + begin * row_bytes;
       if (sweeps) {
@@ -224,7 +181,8 @@ bool gather(const Selection& selection, const void* array, int64_t element_bytes
         if (next < reach)
           prefetch(source + next, std::min<int64_t>(length * pace + 1, reach - next));
       }
-      if (all_plain && (all_plain = copy_near(locator, source, begin, length, to))) continue;
+      all_plain = all_plain && copy_plain_lists(*lists, source, row_bytes, begin, length, to);
+      if (all_plain) continue;
       const Found found = locator.locate(begin, length, offsets);
       if (found == Found::kRefused) accepted = false;
       std::fill_n(offsets + length, kMaxAhead, offsets[length - 1]);
@@ -247,7 +205,7 @@ bool gather(const Selection& selection, const void* array, int64_t element_bytes
     for_each_block(begin, end, [&](const Rows& rows, bool some_missing, char* to) {
       if (row.is_contiguous()) return copy_contiguous_rows(rows, some_missing, row_bytes, to);
       const bool transposed = row.inner_stride() > selection.axis_stride;
-      with_power_of_two<16>(element_bytes, [&]<int kBytes> {
+      with_power_of_two<kLargestElement>(element_bytes, [&]<int kBytes> {
         copy_strided_rows<kBytes>(rows, row, transposed ? 16 : row.count(), to);
       });
     });

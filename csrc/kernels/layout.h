@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <optional>
 
 #include "runtime/refuse.h"
 #include "simd/vector.h"
@@ -44,10 +43,12 @@ class Layout {
   bool is_one_run() const { return last_ == 0; }
   bool is_contiguous() const { return count_ <= 1 || (last_ == 0 && strides_[0] == 1); }
 
-  // How far apart runs of `length` positions start, if all do so evenly.
-  std::optional<int64_t> step_of_runs(int64_t length) const {
-    if (last_ == 0) return strides_[0] * length;
-    return last_ == 1 && sizes_[1] == length ? std::optional(strides_[0]) : std::nullopt;
+  // Has one position for each run of `length`, which divides inner_size().
+  Layout starts_of_runs(int64_t length) const {
+    Layout starts;
+    for (int axis = 0; axis < last_; ++axis) starts.append(sizes_[axis], strides_[axis]);
+    starts.append(inner_size() / length, inner_stride() * length);
+    return starts;
   }
 
   Layout without_repeats() const {

@@ -3,7 +3,7 @@
 #include <bit>
 #include <vector>
 
-#include "kernels/short_lists.h"
+#include "kernels/plain_lists.h"
 #include "runtime/memory.h"
 #include "runtime/threads.h"
 
@@ -181,7 +181,7 @@ class TileScatter {
     base.append(columns, 1);
     const int64_t first = (tile.first_outer * tiling_.list + begin) * inner + tile.first_column;
     if (columns == inner) {
-      int64_t done = end - begin == tiling_.list ? add_short_lists(first, base.count(), add) : 0;
+      int64_t done = add_plain_lists(tile, first, base.count(), add);
       for (; done < base.count(); done += kBlock) {
         add_block(first + done, std::min(kBlock, base.count() - done), base, done, columns, add);
       }
@@ -194,16 +194,22 @@ class TileScatter {
     }
   }
 
-  // Returns how many of the `count` positions from `first` on, where a list starts, it has added.
+  // Returns how many of the `count` positions from `first` on it has added.
   template <class Add>
-  int64_t add_short_lists(int64_t first, int64_t count, const Add add) const {
-    const auto lists = ShortLists::of(indices_, tiling_.list, tiling_.size);
-    if (!lists || tiling_.inner != 1 || !value_layout_.is_contiguous()) return 0;
+  int64_t add_plain_lists(const Tile& tile, int64_t first, int64_t count, const Add add) const {
+    if (!lists_) return 0;
     const T* const values = values_ + first;
-    const int64_t first_row = first / tiling_.list * tiling_.size;
-    return lists->for_each(first, count, [=](int64_t row, int64_t index, int64_t done) {
-      add(row - first_row + index, load<1>(values + done)[0]);
+    const int64_t first_slice = tile.first_outer * tiling_.size;
+    return lists_->for_each(first, count, [=](int64_t slice, int64_t index, int64_t done) {
+      add(slice - first_slice + index, load<1>(values + done)[0]);
     });
+  }
+
+  std::optional<PlainLists> plain_lists() const {
+    if (tiling_.inner != 1 || !value_layout_.is_contiguous()) return std::nullopt;
+    Layout slices(tiling_.outer, tiling_.size);
+    slices.append(tiling_.list, 0);
+    return PlainLists::of(indices_, slices);
   }
 
   void prefetch_positions(int64_t position, int64_t count) const {
@@ -260,6 +266,7 @@ class TileScatter {
   const Indices indices_;
   const Layout value_layout_;
   const Tiling tiling_;
+  const std::optional<PlainLists> lists_ = plain_lists();
   const T* const values_;
   T* const target_;
   const bool routes_;  // Whether all threads work on one list after another.
