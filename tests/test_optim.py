@@ -342,6 +342,16 @@ def test_loaded_state_takes_its_parameters_strides():
     assert_close(table.detach(), -0.5 * saved.grad)
 
 
+def test_adamw_refuses_a_mean_without_its_squares():
+    table = torch.nn.Parameter(torch.ones(4, 2))
+    table.grad = torch.ones(4, 2)
+    adamax, adamw = torch.optim.Adamax([table]), tlo.optim.AdamW([table])
+    adamax.step()
+    with pytest.raises(ValueError, match="no 'exp_avg_sq', so another kind of optimizer"):
+        adamw.load_state_dict(adamax.state_dict())
+    assert not adamw.state
+
+
 def test_state_of_another_optimizer_is_refused():
     table = torch.nn.Parameter(torch.ones(4, 2))
     other, optimizer = tlo.optim.Adagrad([table]), tlo.optim.RowwiseAdagrad([table])

@@ -1,6 +1,7 @@
 """Adam with decoupled weight decay."""
 
 from collections.abc import Sized
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,6 +66,13 @@ class AdamW(RowOptimizer):
                 raise ValueError("AdamW: capturable=True cannot step a dense gradient on the CPU.")
         elif group["foreach"] and any(map(torch.is_tensor, (group["lr"], *group["betas"]))):
             raise ValueError("AdamW: with foreach=True, a tensor lr or beta needs capturable=True.")
+
+    def _lack_in(self, saved: dict[str, Any]) -> str | None:
+        """Adamax and Lion have betas and a mean too. With squares of zero, a step would be huge."""
+        for state in saved["state"].values():
+            if "exp_avg" in state and "exp_avg_sq" not in state:
+                return "'exp_avg_sq'"
+        return super()._lack_in(saved)
 
     def _capture_obstacle(self, group: Group) -> str | None:
         return None if group["capturable"] else "without capturable=True"

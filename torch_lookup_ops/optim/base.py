@@ -104,10 +104,10 @@ class RowOptimizer(torch.optim.Optimizer):
         loaded: list[dict[str, Any]] = []
 
         def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            if not all(self._own_setting in group for group in saved["param_groups"]):
+            if lacking := self._lack_in(saved):
                 raise ValueError(
-                    f"{type(self).__name__}: the state has no {self._own_setting!r} setting, so "
-                    "another kind of optimizer saved it."
+                    f"{type(self).__name__}: the state has no {lacking}, so another kind of "
+                    "optimizer saved it."
                 )
             loaded.append(saved)
 
@@ -117,6 +117,11 @@ class RowOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(lambda _: self._adopt(*loaded), prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def _lack_in(self, saved: dict[str, Any]) -> str | None:
+        """Something that this rule always saves, and that is missing."""
+        has_setting = all(self._own_setting in group for group in saved["param_groups"])
+        return None if has_setting else f"{self._own_setting!r} setting"
 
     def _adopt(self, state_dict: dict[str, Any]) -> None:
         """Completes what torch has loaded. Old releases and SparseAdam save fewer settings."""
