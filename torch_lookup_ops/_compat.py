@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_leaves, tree_map_only
 
@@ -28,6 +28,10 @@ _is_jit_tracing = _C._is_tracing
 _transforms_active = _C._are_functorch_transforms_active
 # Also true for sparse and meta tensors, and under any dispatch mode.
 _is_subclass_like = _C._dispatch_isTensorSubclassLike
+_has_function_mode = _C._is_torch_function_mode_enabled
+_is_below_autograd = functools.partial(
+    _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality
+)
 
 no_torch_function = _C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
@@ -193,8 +197,37 @@ def fastest_call(op: OpOverload) -> Callable[..., Any]:
     return functools.partial(_C._dispatch_call_boxed, op._handle)
 
 
+def try_before_dispatch(op: OpOverload, shortcut: Callable[..., Any]) -> None:
+    """Offers `shortcut` the calls of `op` from Python, which include those of compiled graphs.
+
+    The way through the dispatcher and back costs more than a small kernel. A call still takes it if
+    `shortcut` gives None or finds the arguments malformed, or if something watches operators.
+    """
+
+    @hidden_from_dynamo
+    def call(self: Any, /, *args: Any, **named: Any) -> Any:
+        if not (
+            _has_function_mode()
+            or profiler._is_profiler_enabled
+            or (torch.is_grad_enabled() and _is_below_autograd())
+        ):
+            try:
+                if (result := shortcut(*args, **named)) is not None:
+                    return result
+            except (TypeError, AttributeError):
+                pass
+        return self._op(*args, **named)
+
+    for target in (op, op.overloadpacket):
+        target.__class__ = type(type(target).__name__, (type(target),), {"__call__": call})
+
+
 def defaults_of(op: OpOverload) -> tuple[Any, ...]:
     return tuple(argument.default_value for argument in op._schema.arguments)
+
+
+def argument_names(op: OpOverload) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
 
 
 def foreach_overloads(name: str) -> list[OpOverload]:
@@ -204,8 +237,7 @@ def foreach_overloads(name: str) -> list[OpOverload]:
 
 def aliased_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
     """The arguments that `op` may write to or return a view of."""
-    names = [argument.name for argument in op._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = dict(zip(argument_names(op), args, strict=False)) | kwargs
     undeclared = op.namespace != "aten"  # Collectives write to their arguments without saying so.
     return tree_leaves(
         [given.get(arg.name) for arg in op._schema.arguments if arg.alias_info or undeclared]

@@ -54,7 +54,7 @@ Tensor bag_dots(Tensor table, int64_t coding, Tensor vectors, BAG_PARAMETERS) {
   const View per_bag(vectors), no_weights(allocate({0}, dtype_of(type)));
   const Bags bags = checked_bags(table.size(0), type, no_weights, BAG_ARGUMENTS);
   require(per_bag.has_sizes(std::array{count, rows.width}), "each bag needs one vector");
-  Tensor result = allocate({ids.numel()}, dtype_of(type));
+  Tensor result = allocate(View(ids).sizes, dtype_of(type));
   require_accepted(
       row_dots(rows, bags, per_bag.flat(type, per_bag.count), result.mutable_data_ptr()));
   return result;

@@ -170,7 +170,7 @@ class Backend(Protocol):
         """The maxima, and the flat entry that each came from (-1 for none; no rows if unwanted)."""
 
     def bag_dots(self, table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
-        """Each entry's row times its bag's vector, flat and in the accumulator dtype."""
+        """Each entry's row times its bag's vector, in the ids' shape and the accumulator dtype."""
 
     def quantized_lookup(
         self, packed: Tensor, coding: Coding, ids: Tensor, row_offset: int, out_of_range: str

@@ -13,11 +13,11 @@ from .deferred import DeferredGradient, Transposition, allow_subclass_gradients
 GRAD_LAYOUTS = ("dense", "rows", "coo")
 # Marks a layout in a compiled graph whose backward may return a tensor subclass.
 _DEFERRED = "deferred "
-_ALL_LAYOUTS = (*GRAD_LAYOUTS, _DEFERRED + "rows", _DEFERRED + "coo")
+ALL_LAYOUTS = (*GRAD_LAYOUTS, _DEFERRED + "rows", _DEFERRED + "coo")
 
 
 def check_grad_layout(op: str, grad_layout: str) -> None:
-    if grad_layout not in _ALL_LAYOUTS:
+    if grad_layout not in ALL_LAYOUTS:
         check_choice(op, "grad_layout", grad_layout, GRAD_LAYOUTS)
 
 

@@ -135,15 +135,11 @@ def _embedding_bag(
     return maximum(data, weights, trains and torch.is_grad_enabled(), *rest)[0]
 
 
-def _kernel(*args: Any, **options: Any) -> Tensor:
-    result = bag_shortcut(*args, **options)
-    return _embedding_bag(*args, **options) if result is None else result
-
-
 _OP = define_composite(
     "embedding_bag(Tensor table, Tensor ids, Tensor? offsets=None, *, str reduce, "
     "Tensor? weights=None, bool include_last_offset=False, SymInt row_offset=0, "
     "str out_of_range='error', SymInt? padding_idx=None, str grad_layout='dense', "
     "bool scale_grad_by_freq=False) -> Tensor",
-    _kernel,
+    _embedding_bag,
+    bag_shortcut,
 )

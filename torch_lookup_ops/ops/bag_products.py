@@ -129,8 +129,7 @@ class BagDots(BagOperator):
     def compute(self, table: Tensor, vectors: Tensor, *args: Any) -> Tensor:
         bags = Bags(*args[2:])
         matrix = as_matrix(vectors, len(bags.shape))
-        dots = backend_for(table).bag_dots(as_matrix(table), matrix, bags)
-        return from_summable(dots, bags.ids.shape, dots.dtype)
+        return backend_for(table).bag_dots(as_matrix(table), matrix, bags)
 
     def backward(
         self, grad: Tensor, needs: Sequence[bool], table: Any, vectors: Any, *args: Any

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..checks import check_dense
 from ..contraction.dtypes import promoted
 from ..contraction.parse import distinct, spell, unused_labels
 from ..contraction.steps import split, step_sizes
-from .operator import Operator
+from .operator import Operator, is_final
 
 
 def _choose_engine(
@@ -24,6 +25,13 @@ def _choose_engine(
 
 
 engine_for: Callable[..., Engine] = functools.lru_cache(maxsize=4096)(_choose_engine)
+
+_shape_of = attrgetter("shape")
+
+
+def _on_engine(equation: str, *operands: Tensor) -> Tensor:
+    backend, dtype = backend_for(operands[0]), operands[0].dtype
+    return engine_for(backend, equation, dtype, *map(_shape_of, operands)).run(*operands)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,6 +59,12 @@ class Contract(Operator):
     def of(self, equation: str, a: Tensor, b: Tensor | None = None, c: Tensor | None = None) -> Any:
         return self(a, b, c, equation)
 
+    def recording(self, equation: str, run: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """An engine's `run` for eager operands, with this operator's derivatives."""
+        count = len(split(equation)[0])
+        rest = (*[None] * (3 - count), equation, lambda *args: run(*args[:count]))
+        return lambda *operands: self.function.apply(*operands, *rest)
+
     def check(self, a: Tensor, b: Tensor | None, c: Tensor | None, equation: str) -> Sequence[int]:
         if b is None and c is not None:
             raise ValueError("einsum: a step has a third operand, but no second.")
@@ -64,11 +78,10 @@ class Contract(Operator):
 
     def _run(self, *args: Any) -> Tensor:
         # Shapes are checked when an engine is chosen, and layouts and devices by the engine.
-        operands, dtype = [operand for operand in args[:3] if operand is not None], args[0].dtype
-        shapes = [operand.shape for operand in operands if operand.dtype == dtype]
-        if len(shapes) < len(operands) or args[len(operands) - 1] is None:
+        a, b, c, equation = args
+        if c is not None or (b is not None and b.dtype != a.dtype):
             self.check(*args)
-        return engine_for(backend_for(args[0]), args[3], dtype, *shapes).run(*operands)
+        return _on_engine(equation, *args[: 1 if b is None else 2 if c is None else 3])
 
     def backward(self, grad: Tensor, needs: Sequence[bool], *args: Any) -> list[Tensor | None]:
         operands = [operand for operand in args[:3] if operand is not None]
@@ -82,11 +95,10 @@ class Contract(Operator):
         shape, others = operands[at].shape, operands[:at] + operands[at + 1 :]
         if grad.is_complex():
             others = [other.conj() for other in others]
+        run = _on_engine if len(others) == 1 and is_final(grad, others[0]) else self.of
         if widens_grad:
-            return self.of(
-                step, grad.expand(*[shape[x] for x in constant_axes], *grad.shape), *others
-            )
-        result = self.of(step, grad, *others)
+            return run(step, grad.expand(*[shape[x] for x in constant_axes], *grad.shape), *others)
+        result = run(step, grad, *others)
         for axis in constant_axes:
             result = result.unsqueeze(axis)
         return result.expand(shape) if constant_axes else result

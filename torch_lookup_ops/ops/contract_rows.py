@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_being_compiled
+from .._compat import is_being_compiled, is_eager
 from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES, check_floats
 from ..contraction.dtypes import working_dtype
@@ -28,8 +28,8 @@ from .contract import contract
 from .fused_gradients import matrices_gradient, rows_gradient
 from .fused_steps import StepLabels, bag_labels, compute_step, labels_of, without_units
 from .lookup import lookup
-from .operand import Operand, are_eager, cached_by_shapes, check_operands
-from .operator import Operator, is_final
+from .operand import Operand, are_eager, are_ordinary, cached_by_shapes, check_operands
+from .operator import REFUSALS, Operator, is_final
 
 _NAME = "einsum"
 _FIELDS = len(Operand._fields)
@@ -139,9 +139,24 @@ class ContractRows(Operator):
 
     def of(self, kind: Kind, equation: str, dtype: torch.dtype, operands: list[Operand]) -> Tensor:
         spare = _NO_OPERAND * (MOST_OPERANDS - len(operands))
-        return self(
-            *sum(map(Operand.for_schema, operands), ()), *spare, kind.value, equation, dtype
-        )
+        args = (*sum(map(Operand.for_schema, operands), ()), *spare, kind.value, equation, dtype)
+        result = self._shortcut(operands, args)
+        return self(*args) if result is None else result
+
+    def shortcut(self, *args: Any) -> Tensor | None:  # type: ignore[override]
+        return self._shortcut(_operands(args), args) if is_eager(args[0], args[0]) else None
+
+    def _shortcut(self, operands: list[Operand], args: Sequence[Any]) -> Tensor | None:
+        kind, equation, dtype = args[-3:]
+        try:
+            if dtype not in FLOAT_DTYPES or not are_ordinary(operands):
+                return None
+            step = kind, labels_of((kind, equation), operands), operands, dtype
+            if self.needs_grad(args):
+                return self.function.apply(*args, lambda *_: compute_step(*step))
+            return compute_step(*step)
+        except REFUSALS:
+            return None
 
     def check(self, *args: Any) -> Sequence[int]:
         operands = _operands(args)

@@ -7,17 +7,15 @@ import torch
 from torch import Tensor
 
 from .._compat import is_autocast_on, is_eager
-from ..backends import BY_DEVICE, cpu
 from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES
 from ..contraction.dtypes import autocast_dtype, promoted
 from ..contraction.parse import parse
-from ..gradients.layouts import GRAD_LAYOUTS, layout_for_graph
-from ..indexing import padding_id
+from ..gradients.layouts import layout_for_graph
 from .contract_rows import fusion_for, run_fusion
 from .einsum_tensors import einsum_of_tensors, plan_for, tensors_shortcut
 from .lookup import lookup
-from .operand import Operand, are_eager, check_operands
+from .operand import Operand, are_ordinary, check_operands
 from .operator import REFUSALS, define_composite
 from .rows import Rows
 
@@ -85,19 +83,10 @@ def _small_call(equation: str, given: Sequence[Any]) -> Tensor | None:
 
 def _shortcut(equation: str, operands: Sequence[Operand]) -> Tensor | None:
     """Runs an ordinary call on the CPU. Most checks can wait until a kernel refuses it."""
-    if not are_eager(operands) or is_autocast_on() or BY_DEVICE["cpu"] is not cpu:
-        return None
-    dtype = operands[0].table.dtype
     try:
-        for table, _, row_offset, policy, padding_idx, layout, _ in operands:
-            if not table.is_cpu or table.dtype != dtype or layout not in GRAD_LAYOUTS:
-                return None
-            if type(row_offset) is not int:  # The kernels would take a tensor too.
-                return None
-            if padding_idx is not None:
-                padding_id("einsum", padding_idx, table.shape[0], row_offset, policy)
-        if dtype not in FLOAT_DTYPES:
+        if not are_ordinary(operands) or is_autocast_on():
             return None
+        dtype = operands[0].table.dtype
         return run_fusion(fusion_for(parse(equation), operands), operands, dtype, True)
     except REFUSALS:
         return None

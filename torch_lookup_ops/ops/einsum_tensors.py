@@ -87,23 +87,21 @@ def tensors_shortcut(equation: str, operands: Sequence[Tensor]) -> Tensor | None
                 return None
             signature += operand.shape, operand.dtype
             needs_grad |= operand.requires_grad
-        backend: Any = None if needs_grad and torch.is_grad_enabled() else BY_DEVICE["cpu"]
-        return _prepared(equation, backend, *signature)(*operands)
+        records = needs_grad and torch.is_grad_enabled()
+        backend: Any = BY_DEVICE["cpu"]
+        return _prepared(equation, backend, records, *signature)(*operands)
     except REFUSALS:
         return None
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepared(equation: str, backend: Any, *signature: Any) -> Callable[..., Tensor]:
-    """A function of the operands: on the engines of `backend`, or differentiable if it is None."""
+def _prepared(equation: str, backend: Any, records: bool, *signature: Any) -> Callable[..., Tensor]:
+    """A function of the operands, which `records` its steps for autograd or not."""
     plan = _cached_plan(equation, *signature[::2])
     working, dtype = dtypes_for(equation, plan, signature[1::2], "cpu")
-    runs = {
-        step: functools.partial(contract.of, step.equation)
-        if backend is None
-        else engine_of(step, plan, working, backend).run
-        for step in plan.steps
-    }
+    runs = {step: engine_of(step, plan, working, backend).run for step in plan.steps}
+    if records:
+        runs = {step: contract.recording(step.equation, run) for step, run in runs.items()}
     count = len(plan.squeezed)
     is_direct = plan.steps[0].sources == tuple(range(count)) and not any(plan.squeezed)
     if is_direct and len(plan.steps) == 1 and set(signature[1::2]) == {dtype}:
@@ -112,8 +110,6 @@ def _prepared(equation: str, backend: Any, *signature: Any) -> Callable[..., Ten
 
 
 def _einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
-    if (result := tensors_shortcut(equation, operands)) is not None:
-        return result
     for at, operand in enumerate(operands):
         check_dense("einsum", f"operand {at}", operand, operands[0])
     plan = plan_for(equation, [operand.shape for operand in operands])
@@ -122,4 +118,6 @@ def _einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
     return _run(plan, working, dtype, _through_operator, *operands)
 
 
-einsum_op = define_composite("einsum(str equation, Tensor[] operands) -> Tensor", _einsum)
+einsum_op = define_composite(
+    "einsum(str equation, Tensor[] operands) -> Tensor", _einsum, tensors_shortcut
+)

@@ -1,6 +1,5 @@
 """The gradients of the tables that a fused step reads, in the layouts that were asked for."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -10,7 +9,7 @@ from ..contraction.fusion import UNIT, Term, without
 from ..indexing import padding_id
 from .bag_products import table_gradient
 from .bag_rules import frequencies_of
-from .fused_steps import StepLabels, matrix_labels
+from .fused_steps import StepLabels, as_bags, matrix_labels
 from .operand import Operand
 from .outer_sums import outer_gradient
 
@@ -29,7 +28,7 @@ def rows_gradient(
         vectors = vectors.reshape((*labels.shape(bag), *operand.table.shape[1:]))
     if scalars:
         ((axes, scalar),) = scalars
-        weights = _as_bags(labels.arranged(scalar.table, axes, bag + summed), len(bag))
+        weights = as_bags(labels.arranged(scalar.table, axes, bag + summed), len(bag))
     bags = _bags(labels, term, operand, bag, summed)
     return table_gradient(vectors, weights, operand.table, operand[-2:], bags)
 
@@ -52,11 +51,4 @@ def _bags(labels: StepLabels, term: Term, operand: Operand, bag: str, summed: st
     """The ids for a table's gradient. Unlike the result, that leaves padding out."""
     rule = operand.row_offset, operand.out_of_range
     padding = padding_id("einsum", operand.padding_idx, operand.table.shape[0], *rule)
-    return Bags(_as_bags(labels.ids(term, operand, bag + summed), len(bag)), None, *rule, padding)
-
-
-def _as_bags(entries: Tensor, leading: int) -> Tensor:
-    shape = entries.shape
-    if len(shape) == leading + 1:
-        return entries
-    return entries.reshape(*shape[:leading], math.prod(shape[leading:]))
+    return Bags(as_bags(labels.ids(term, operand, bag + summed), len(bag)), None, *rule, padding)

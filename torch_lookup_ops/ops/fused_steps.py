@@ -57,6 +57,13 @@ def without_units(tensor: Tensor, axes: str) -> Tensor:
     return tensor.view([size for size, x in zip(tensor.shape, axes, strict=True) if x != UNIT])
 
 
+def as_bags(entries: Tensor, leading: int) -> Tensor:
+    shape = entries.shape
+    if len(shape) == leading + 1:
+        return entries
+    return entries.reshape(*shape[:leading], math.prod(shape[leading:]))
+
+
 @cached_by_shapes
 def labels_of(step: tuple[str, str], shapes: Any, id_ranks: Any) -> StepLabels:
     """Checks the operands' shapes against a step, which is its kind and its equation."""
@@ -119,8 +126,15 @@ def bag_labels(labels: StepLabels) -> str:
 
 
 def _dots(labels: StepLabels, operands: Sequence[Operand]) -> Tensor:
-    table = operands[-1].table
-    entries = [*[bag_labels(labels)] * (len(operands) - 1), labels.output]
+    table, bag = operands[-1].table, bag_labels(labels)
+    if len(operands) == 2 and operands[0].ids is None and not operands[1].is_quantized:
+        # Numbering the vectors as a factor would take longer than a small step.
+        vector, term = labels.terms
+        main = _with_row_shape(operands[1], labels.count(term.row))
+        bags = Bags(as_bags(labels.ids(term, main, labels.output), len(bag)), None, *main[2:4])
+        vectors = labels.matrix(operands[0].table, vector.axes, bag, term.row)
+        return backend_for(table).bag_dots(main.table, vectors, bags)
+    entries = [*[bag] * (len(operands) - 1), labels.output]
     factors = [
         _factor(labels, *each, table) for each in zip(labels.terms, operands, entries, strict=True)
     ]
@@ -142,7 +156,7 @@ def _sum(labels: StepLabels, operands: Sequence[Operand]) -> Tensor:
     ids, weights = labels.ids(term, main, bag + summed), None
     if len(operands) > 1:
         weights = labels.arranged(operands[0].table, labels.terms[0].axes, bag + summed)
-    factor = _as_factor(main, ids.flatten(len(bag)))
+    factor = _as_factor(main, as_bags(ids, len(bag)))
     return backend_for(factor.table).weighted_sums(factor, weights)
 
 

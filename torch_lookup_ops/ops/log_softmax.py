@@ -47,8 +47,8 @@ def log_softmax_take(
         temperature: A number from 1e-30 to 1e30 that divides the logits.
         ignore_index: A label that gives 0 and no gradient. Other negative labels are refused.
     """
-    if results := _take_labels.shortcut(logits, indices, axis, temperature, ignore_index):
-        return results[0]
+    if (result := _shortcut(logits, indices, axis, temperature, ignore_index)) is not None:
+        return result
     check_is_tensor(_NAME, logits=logits, indices=indices)
     if isinstance(logits, torch.fx.Proxy):
         return _OP(logits, indices, axis, temperature=temperature, ignore_index=ignore_index)
@@ -220,7 +220,7 @@ class TakeLabels(Operator):
     def shortcut(  # type: ignore[override]
         self, logits: Tensor, indices: Tensor, axis: int, *options: Any
     ) -> Any:
-        """Takes a CPU call whose classes come last. Checks can wait until the kernel refuses it."""
+        """Takes a CPU call whose classes come last."""
         if not (is_eager(logits, indices) and logits.is_cpu and BY_DEVICE["cpu"] is cpu):
             return None
         temperature, ignore_index = options
@@ -309,10 +309,22 @@ class Gradient(Operator):
         return self(*_batched(size, dims, args)), 0
 
 
+def _shortcut(
+    logits: Tensor,
+    indices: Tensor,
+    axis: int = -1,
+    temperature: float = 1.0,
+    ignore_index: int = -100,
+) -> Tensor | None:
+    results = _take_labels.shortcut(logits, indices, axis, temperature, ignore_index)
+    return results and results[0]
+
+
 _take_labels = TakeLabels()
 _gradient = Gradient()
 _OP = define_composite(
     "log_softmax_take(Tensor logits, Tensor indices, int axis=-1, *, float temperature=1.0, "
     "SymInt ignore_index=-100) -> Tensor",
     log_softmax_take,
+    _shortcut,
 )

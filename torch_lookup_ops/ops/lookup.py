@@ -10,7 +10,7 @@ from .._compat import is_eager, never_compiled, same_raggedness
 from ..backends import BY_DEVICE, backend_for, cpu
 from ..backends.types import Bags
 from ..checks import FLOAT_DTYPES, check_is_tensor, check_out
-from ..gradients.layouts import GRAD_LAYOUTS, check_grad_layout, layout_for_graph
+from ..gradients.layouts import ALL_LAYOUTS, check_grad_layout, layout_for_graph
 from ..indexing import POLICIES, bad_id_error, check_table_and_ids, padding_id
 from ..quantized.table import QuantizedTable
 from ..shards import is_dtensor
@@ -111,30 +111,24 @@ class EmbeddingLookup(Operator):
         table: Any,
         ids: Tensor,
         row_offset: int = 0,
-        policy: str = "error",
-        padding: int | None = None,
-        layout: str = "dense",
-        by_frequency: bool = False,
+        out_of_range: str = "error",
+        padding_idx: int | None = None,
+        grad_layout: str = "dense",
+        scale_grad_by_freq: bool = False,
     ) -> Tensor | None:
         if not (is_eager(table, ids) and table.is_cpu and BY_DEVICE["cpu"] is cpu):
             return None
         if type(row_offset) is not int:  # The binding would truncate some kinds of float.
             return None
-        # The kernel refuses every bad call, so the checks can wait until it does.
         try:
-            if layout not in GRAD_LAYOUTS or not (
-                padding is None
-                or (
-                    type(padding) is int
-                    and 0 <= padding - row_offset < table.shape[0]
-                    and padding >= 0
-                )
-            ):
+            if grad_layout not in ALL_LAYOUTS:
                 return None
+            if padding_idx is not None:
+                padding_id(_NAME, padding_idx, table.shape[0], row_offset, out_of_range)
             if table.requires_grad and torch.is_grad_enabled():
-                options = (row_offset, policy, padding, layout, by_frequency)
+                options = (row_offset, out_of_range, padding_idx, grad_layout, scale_grad_by_freq)
                 return self.function.apply(table, ids, *options, self.compute)
-            return cpu.lookup_kernel(table, ids, row_offset, POLICIES[policy])
+            return cpu.lookup_kernel(table, ids, row_offset, POLICIES[out_of_range])
         except REFUSALS:
             return None
 

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from .._compat import is_eager
-from ..checks import check_dense
+from ..backends import BY_DEVICE, cpu
+from ..checks import FLOAT_DTYPES, check_dense
+from ..gradients.layouts import ALL_LAYOUTS
+from ..indexing import padding_id
 from ..quantized.table import QuantizedTable
 from .lookup import lookup
 from .quantized import (
@@ -72,6 +75,22 @@ def check_operands(operands: Sequence[Operand]) -> None:
 
 def are_eager(operands: Sequence[Operand]) -> bool:
     return all([is_eager(x.table, x.table if x.ids is None else x.ids) for x in operands])
+
+
+def are_ordinary(operands: Sequence[Operand]) -> bool:
+    """Whether they are eager floats of one dtype, whose every fault a CPU kernel would refuse."""
+    dtype = operands[0].table.dtype
+    if dtype not in FLOAT_DTYPES or BY_DEVICE["cpu"] is not cpu:
+        return False
+    for table, ids, row_offset, policy, padding_idx, layout, _ in operands:
+        if not (is_eager(table, table if ids is None else ids) and table.is_cpu):
+            return False
+        # The kernels would take a tensor for the offset too.
+        if table.dtype != dtype or layout not in ALL_LAYOUTS or type(row_offset) is not int:
+            return False
+        if padding_idx is not None:
+            padding_id("einsum", padding_idx, table.shape[0], row_offset, policy)
+    return True
 
 
 def cached_by_shapes(

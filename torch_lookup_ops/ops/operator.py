@@ -32,9 +32,16 @@ def define(schema: str) -> OpOverload:
     return getattr(getattr(getattr(torch.ops, NAMESPACE), name), overload or "default")
 
 
-def define_composite(schema: str, function: Callable[..., Any]) -> OpOverload:
-    """Registers an operator that `function` expresses in other operators."""
+def define_composite(
+    schema: str, function: Callable[..., Any], shortcut: Callable[..., Any] | None = None
+) -> OpOverload:
+    """Registers an operator that `function` expresses in other operators.
+
+    `shortcut` computes ordinary eager calls, and gives None for others.
+    """
     op = define(schema)
+    if shortcut is not None:
+        _compat.try_before_dispatch(op, shortcut)
     for key in ("CompositeImplicitAutograd", "FuncTorchBatchedDecomposition"):
         LIBRARY.impl(op, function, key)
     return op
@@ -75,13 +82,14 @@ class Operator:
 
     def __init__(self) -> None:
         self.op = define(self.schema)
-        self._defaults = _compat.defaults_of(self.op)
+        self._names, self._defaults = _compat.argument_names(self.op), _compat.defaults_of(self.op)
         self.function = self._make_function()
         kernel = self._with_defaults(self._run)
         LIBRARY.impl(self.op, kernel, "CompositeExplicitAutograd")
         LIBRARY.impl(self.op, self._autograd_kernel, "Autograd", with_keyset=True)
         torch.library.register_fake(self.op, self._with_defaults(self.fake), lib=LIBRARY)
         torch.library.register_vmap(self.op, self._vmap_kernel, lib=LIBRARY)
+        _compat.try_before_dispatch(self.op, self._try_eagerly)
 
     def __call__(self, *args: Any) -> Any:
         """Ordinary eager calls skip the dispatcher, which would call back into Python twice."""
@@ -91,8 +99,11 @@ class Operator:
         shape = self.check(*args)
         return args[0].new_empty(shape)
 
-    def shortcut(self, *args: Any) -> Any:
-        """May compute a common call without `check`. Trailing defaults can be missing."""
+    def shortcut(self, *args: Any, **named: Any) -> Any:
+        """May compute a common call without `check`, which can wait until a kernel refuses it.
+
+        It gets the arguments as the caller gave them, so it needs the schema's names and defaults.
+        """
         return None
 
     def on_shards(self, *args: Any) -> Tensor | None:
@@ -158,7 +169,7 @@ class Operator:
                 last = other
         return is_eager(args[0], last)
 
-    def _needs_grad(self, args: Sequence[Any]) -> bool:
+    def needs_grad(self, args: Sequence[Any]) -> bool:
         if torch.is_grad_enabled():
             for at in self.differentiable:
                 if args[at] is not None and args[at].requires_grad:
@@ -166,19 +177,25 @@ class Operator:
         return False
 
     def _call_eagerly(self, args: Sequence[Any]) -> Any:
-        return self.function.apply(*args, self._run) if self._needs_grad(args) else self._run(*args)
+        return self.function.apply(*args, self._run) if self.needs_grad(args) else self._run(*args)
+
+    def _try_eagerly(self, *args: Any, **named: Any) -> Any:
+        if (result := self.shortcut(*args, **named)) is not None:
+            return result
+        given = len(args)
+        args += tuple(map(named.pop, self._names[given:], self._defaults[given:]))
+        fits = not named and given <= len(self._names)
+        return self._call_eagerly(args) if fits and self._all_eager(args) else None
 
     @hidden_from_dynamo
     def _autograd_kernel(self, keyset: Any, *args: Any) -> Any:
-        if (result := self.shortcut(*args)) is not None:
-            return result
         args = self.all_arguments(*args)
         if self._all_eager(args):
             return self._call_eagerly(args)
         if (result := self.on_shards(*args)) is not None:
             return result
         call = _compat.below_autograd(self.op, keyset)
-        if self._needs_grad(args):
+        if self.needs_grad(args):
             with _compat.reverse_mode_only():
                 result = self.function.apply(*args, call)
         else:

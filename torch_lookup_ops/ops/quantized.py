@@ -172,8 +172,7 @@ class QuantizedDots(BagDots):
     def compute(self, packed: Tensor, vectors: Tensor, *args: Any) -> Tensor:
         bags = Bags(*args[2:])
         matrix = as_matrix(vectors, len(bags.shape))
-        dots = backend_for(packed).quantized_dots(packed, coding_of(*args[:2]), matrix, bags)
-        return from_summable(dots, bags.ids.shape, dots.dtype)
+        return backend_for(packed).quantized_dots(packed, coding_of(*args[:2]), matrix, bags)
 
     def backward(
         self, grad: Tensor, needs: Sequence[bool], packed: Any, vectors: Any, *args: Any

@@ -10,6 +10,7 @@ from .._compat import is_eager
 from ..backends import BY_DEVICE, backend_for, cpu
 from ..backends.matrices import as_summable, from_summable
 from ..checks import (
+    FLOAT_DTYPES,
     check_choice,
     check_dense,
     check_indices,
@@ -121,17 +122,16 @@ class TakeAlongAxis(Operator):
         indices: Tensor,
         axis: Any = -1,
         broadcast: bool = True,
-        policy: str = "error",
+        out_of_range: str = "error",
     ) -> Tensor | None:
         if not (is_eager(x, indices) and x.is_cpu and BY_DEVICE["cpu"] is cpu):
             return None
         if type(axis) is not int or type(broadcast) is not bool:
             return None
-        # As in embedding_lookup, the checks can wait until the kernel refuses the call.
         try:
             if x.requires_grad and torch.is_grad_enabled():
-                return self.function.apply(x, indices, axis, broadcast, policy, cpu.take)
-            return cpu.take_kernel(x, indices, axis, broadcast, POLICIES[policy])
+                return self.function.apply(x, indices, axis, broadcast, out_of_range, cpu.take)
+            return cpu.take_kernel(x, indices, axis, broadcast, POLICIES[out_of_range])
         except REFUSALS:
             return None
 
@@ -149,7 +149,10 @@ class TakeAlongAxis(Operator):
     def backward(
         self, grad: Tensor, needs: Sequence[bool], x: Spec, indices: Tensor, axis: Any, *rest: Any
     ) -> list[Tensor]:
-        transpose = take_transpose.compute if is_final(grad, indices) else take_transpose
+        transpose: Any = take_transpose
+        if is_final(grad, indices):
+            is_float = grad.dtype in FLOAT_DTYPES
+            transpose = backend_for(grad).take_transpose if is_float else take_transpose.compute
         if axis is not None:
             return [transpose(grad, indices, x.shape, axis, *rest)]
         flat = transpose(grad, indices.reshape(-1), [x.shape.numel()], 0, *rest)

@@ -64,7 +64,8 @@ def bag_max(
 def bag_dots(table: Tensor, vectors: Tensor, bags: Bags) -> Tensor:
     rows, bag_of = _entries(bags, table.shape[0])
     values = weighted_rows(table, rows, None)
-    return (values * vectors.to(values.dtype)[bag_of]).sum(1).masked_fill(rows < 0, 0)
+    dots = (values * vectors.to(values.dtype)[bag_of]).sum(1).view(bags.ids.shape)
+    return dots.masked_fill(rows.view(dots.shape) < 0, 0)
 
 
 def resolve_in_own_tables(bags: Bags, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:

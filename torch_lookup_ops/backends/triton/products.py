@@ -124,7 +124,7 @@ def _dots(product: _Product, verdict: Tensor | None, shape: Sequence[int]) -> Te
 def _bag_dots(table: Table | Codes, vectors: Tensor, bags: Bags) -> Tensor:
     terms = bag_terms(table, None, bags)
     product = _Product.of(terms, _Vectors(table_of(vectors), None, constant(False)))
-    return _dots(product, terms.ids.verdict, [bags.ids.numel()])
+    return _dots(product, terms.ids.verdict, bags.ids.shape)
 
 
 @taped
