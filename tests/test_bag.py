@@ -98,6 +98,25 @@ def test_random_calls(reduce, layout):
 
 
 @pytest.mark.large
+@pytest.mark.parametrize("dtype", oracles.FLOAT_DTYPES)
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_one_odd_id_among_many_plain_ones(dtype, index_dtype):
+    rng = random.Random(0)
+    for width, reduce, odd in itertools.product([16, 67, 200, 530], ["sum", "mean"], [3, -1, 40]):
+        table, ids = oracles.small_integers((40, width), dtype), torch.randint(40, (1500,))
+        ids[place := rng.randrange(len(ids))] = odd
+        starts = [0, *sorted(rng.choices(range(len(ids)), k=200)), len(ids)]
+        call = table, ids.to(index_dtype), torch.tensor(starts[:-1])
+        rows = oracles.resolve(ids, 40, "zero", 0)
+        ones, upstream = np.ones(len(ids)), np.zeros((len(starts) - 1, width))
+        expected = expected_bags(doubles(table), rows, starts, reduce, ones, upstream)[0]
+        assert_rounded_once(tlo.embedding_bag(*call, reduce=reduce, out_of_range="zero"), expected)
+        if odd != 3:
+            with pytest.raises(IndexError, match=rf"ids\[{place}\] is {odd}"):
+                tlo.embedding_bag(*call, reduce=reduce)
+
+
+@pytest.mark.large
 @pytest.mark.parametrize("width", [1, 24, 300])
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max"])
 def test_long_and_short_bags_at_any_thread_count(reduce, width, threads, backend):

@@ -109,6 +109,13 @@ def test_large_calls_do_not_depend_on_threads(threads):
     assert_close(results[0], pooled(values, ids, [*offsets.tolist(), 9000], "mean").float())
 
 
+@pytest.mark.parametrize("bits, group_size", [(8, None), (4, None), (4, 32)])
+def test_the_ids_dtype_does_not_change_a_sum(bits, group_size):
+    table, ids = tlo.quantize(torch.randn(99, 200), bits, group_size), torch.randint(99, (150, 9))
+    narrow, wide = (tlo.embedding_bag(table, x, reduce="sum") for x in (ids.short(), ids))
+    assert torch.equal(narrow, wide)
+
+
 def test_out_and_jagged_ids():
     table, values = draw((5, 6))
     ids, out = torch.tensor([4, 0, 2]), torch.zeros(3, 6)

@@ -64,21 +64,31 @@ void parallel_bags(const Segments& segments, int64_t row_bytes, const Body& body
 template <class T>
 struct RowReader {
   using Value = Acc<T>;
+  using Stored = T;
   static constexpr int64_t kMaxAhead = 64;
+  // Tuned on Zen 5 for the widest vectors, and on Zen 3 for the others.
   static constexpr int64_t kBytesAhead = kVectorBytes == 64 ? 16384 : 8192;
+  static constexpr int64_t kRowsAhead = kVectorBytes == 64 ? kMaxAhead : 24;
   static constexpr int kMostVectors = 32;  // Worth unrolling across a row.
 
   const T* data;
   int64_t column_stride;
   int64_t prefetch_bytes;
-  int64_t ahead;  // How many rows early to prefetch.
+  int64_t ahead;    // How many rows early to prefetch.
+  bool is_aligned;  // Whether no row reaches into more cache lines than its bytes need.
 
   explicit RowReader(const Table& table)
       : data(static_cast<const T*>(table.data)),
         column_stride(table.width == 1 ? 1 : table.column_stride),
         prefetch_bytes(
             std::clamp<int64_t>(table.width * sizeof(T) * (column_stride == 1), 1, 1024)),
-        ahead(std::clamp<int64_t>(kBytesAhead / prefetch_bytes, 4, kMaxAhead)) {}
+        ahead(std::clamp<int64_t>(kBytesAhead / prefetch_bytes, 4, kRowsAhead)) {
+    const uintptr_t starts =
+        reinterpret_cast<uintptr_t>(data) | table.rows.inner_stride() * sizeof(T);
+    const uintptr_t unit =
+        std::min<uintptr_t>(std::bit_ceil<uintptr_t>(prefetch_bytes), kCacheLine);
+    is_aligned = table.rows.is_one_run() && column_stride == 1 && starts % unit == 0;
+  }
 
   bool is_contiguous() const { return column_stride == 1; }
 
@@ -92,21 +102,21 @@ struct RowReader {
   TLO_INLINE Vec<Value, N> read_times(Value weight, int64_t row_offset, int64_t column,
                                       int step) const {
     if constexpr (N == 1) return weight * read<N>(row_offset, column + step);
-    // Given one sum of all four, GCC keeps a register for each step, and runs out of them.
-    const T* const first = data + row_offset + column;
-    return weight * load<N>(first + step);
+    return weight * load<N>(opaque(opaque(data + column) + row_offset) + step);
   }
 
   TLO_INLINE void prefetch_row(int64_t row_offset) const {
     prefetch(data + row_offset, prefetch_bytes);
   }
 
-  // Prefetches `columns` columns, at most kMost.
+  // Prefetches `columns` columns, at most kMost. The offset need not be that of a row.
   template <int kMost>
-  TLO_INLINE void prefetch_columns(int64_t row_offset, int64_t column, int64_t columns) const {
-    const T* first = data + row_offset + column * column_stride;
-    for (int at = 0; at < kMost; at += kCacheLine / sizeof(T)) __builtin_prefetch(first + at);
-    if constexpr (kMost > 1) __builtin_prefetch(first + columns - 1);
+  TLO_INLINE void prefetch_columns(uint64_t row_offset, int64_t column, int64_t columns) const {
+    const auto panel = reinterpret_cast<uintptr_t>(data + (column * column_stride));
+    const uintptr_t first = opaque(panel + row_offset * sizeof(T));
+    for (size_t at = 0; at < kMost * sizeof(T); at += kCacheLine) prefetch_line(first + at);
+    if (kMost > 1 && !is_aligned) [[unlikely]]
+      prefetch_line(first + columns * sizeof(T) - 1);
   }
 
   // Calls body<lanes>(column) across a row.
@@ -140,7 +150,11 @@ inline Found locate_rows(const Table& table, const Indices& ids, int64_t begin, 
                          int64_t* offsets) {
   const Found found = ids.resolve(begin, count, offsets);
   const int64_t stride = table.rows.inner_stride();
-  if (table.rows.is_one_run() && found == Found::kAll) {
+  const bool is_plain = table.rows.is_one_run() && found == Found::kAll;
+  if (is_plain && (table.rows.count() | stride) >> 32 == 0) {  // Such a product is one instruction.
+    for (int64_t i = 0; i < count; ++i)
+      offsets[i] = (offsets[i] & 0xffffffff) * (stride & 0xffffffff);
+  } else if (is_plain) {
     for (int64_t i = 0; i < count; ++i) offsets[i] *= stride;
   } else if (table.rows.is_one_run()) {
     for (int64_t i = 0; i < count; ++i) offsets[i] *= offsets[i] < 0 ? 1 : stride;

@@ -25,9 +25,7 @@ template <int kBits, int N>
 TLO_INLINE Vec<int32_t, N> load_codes(const uint8_t* row, int64_t column, int step) {
   using Ints = Vec<int32_t, N>;
   if (N == 1) column += step, step = 0;
-  const uint8_t* from = row + (column >> (kBits == 4));
-  asm("" : "+r"(from));  // Or GCC keeps a register for each step, and runs out of them.
-  from += step * kBits / 8;
+  const uint8_t* const from = opaque(row + (column >> (kBits == 4))) + step * kBits / 8;
   if constexpr (kBits == 8) {
     const auto bytes = load_bits<Vec<uint8_t, N>>(from);
 #if defined(__AVX512F__)
@@ -62,6 +60,7 @@ template <int kBits, bool kGrouped>
 class CodeReader {
  public:
   using Value = float;
+  using Stored = float;
   static constexpr int64_t kMaxAhead = 32;
   static constexpr int kMostVectors = kGrouped ? 4 : 16;
 
@@ -110,12 +109,13 @@ class CodeReader {
   }
 
   template <int kMost>
-  TLO_INLINE void prefetch_columns(int64_t row_offset, int64_t column, int64_t columns) const {
+  TLO_INLINE void prefetch_columns(uint64_t row_offset, int64_t column, int64_t columns) const {
     if (is_cached_) return;
-    const uint8_t* first = data_ + row_offset + column * kBits / 8;
-    for (int at = 0; at < kMost * kBits / 8; at += kCacheLine) __builtin_prefetch(first + at);
-    __builtin_prefetch(pairs_ + row_offset + 8 * group_of(column + columns - 1) + 7);
-    __builtin_prefetch(first + columns * kBits / 8);
+    const auto first = opaque(reinterpret_cast<uintptr_t>(data_ + column * kBits / 8) + row_offset);
+    for (int at = 0; at < kMost * kBits / 8; at += kCacheLine) prefetch_line(first + at);
+    prefetch_line(reinterpret_cast<uintptr_t>(pairs_ + 8 * group_of(column + columns - 1) + 7) +
+                  row_offset);
+    prefetch_line(first + columns * kBits / 8);
   }
 
   template <class Body>

@@ -14,9 +14,7 @@ class PlainLists {
  public:
   // `slices` maps each position of `indices` to where its slice starts.
   static std::optional<PlainLists> of(const Indices& indices, const Layout& slices) {
-    const bool is_common = indices.type == IndexType::kInt64 || indices.type == IndexType::kInt32;
-    if (!is_common || indices.layout.inner_stride() != 1 || slices.inner_stride() != 0 ||
-        indices.rule.offset != 0 || indices.rule.padding) {
+    if (!indices.are_plain() || indices.layout.inner_stride() != 1 || slices.inner_stride() != 0) {
       return std::nullopt;
     }
     return PlainLists(indices, slices);

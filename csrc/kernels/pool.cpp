@@ -1,5 +1,6 @@
 #include "kernels/pool.h"
 
+#include "kernels/pool_panels.h"
 #include "runtime/memory.h"
 
 namespace tlo {
@@ -9,88 +10,28 @@ namespace {
 // threads, and keeps a long sum accurate.
 constexpr int64_t kPiece = kBlock;
 constexpr int64_t kSumsBytes = 4 << 10;
-constexpr int kPanelVectors = kVectorBytes == 64 ? 16 : 8;
 
 // A block of whole bags, without the entries that name no row.
 template <class Value>
 struct Block {
   int64_t offsets[kBlock + RowReader<float>::kMaxAhead];
   Value weights[kBlock];
-  int32_t starts[kBlock + 1];
+  int64_t starts[kBlock + 1];
   int32_t counts[kBlock];  // What a mean divides by.
+  int64_t ones = 0;        // How many weights are still 1 from earlier blocks without any.
 };
-
-// Sums `columns` columns of some bags in K registers of N lanes. The last register may overlap
-// the one before it, so no width needs masks or a scalar tail.
-template <int N, int K, class Reader, class Value>
-void sum_panel(const Reader reader, const Block<Value>& block, int64_t first, int64_t bags,
-               int64_t column, int64_t columns, int64_t width, Value* __restrict sums) {
-  const int64_t last = column + columns - N;
-  for (int64_t bag = first; bag < first + bags; ++bag, sums += width) {
-    Vec<Value, N> totals[K] = {};
-    for (int64_t i = block.starts[bag], end = block.starts[bag + 1]; i < end; ++i) {
-      const int64_t offset = block.offsets[i];
-      const Value weight = block.weights[i];
-      reader.template prefetch_columns<N * K>(block.offsets[i + reader.ahead], column, columns);
-#pragma GCC unroll 16
-      for (int k = 0; k < K - 1; ++k) {
-        totals[k] += reader.template read_times<N>(weight, offset, column, k * N);
-      }
-      totals[K - 1] += reader.template read_times<N>(weight, offset, last, 0);
-    }
-    Value* const panel = sums + column;
-#pragma GCC unroll 16
-    for (int k = 0; k < K - 1; ++k) store<N>(panel + k * N, totals[k]);
-    store<N>(sums + last, totals[K - 1]);
-  }
-}
-
-// Calls body<K>() for K = count.
-template <int kMost, class Body>
-TLO_INLINE void with_count(int64_t count, Body&& body) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_count<kMost - 1>(count, body);
-  }
-  body.template operator()<kMost>();
-}
-
-template <int N, class Reader, class Value>
-void sum_bags(const Reader& reader, const Block<Value>& block, int64_t first, int64_t bags,
-              int64_t width, Value* sums) {
-  if constexpr (N > 1) {
-    if (width < N || !reader.is_contiguous()) {
-      return sum_bags<N / 2>(reader, block, first, bags, width, sums);
-    }
-  }
-  constexpr int kMost = N == kLanes<Value> ? std::min(kPanelVectors, Reader::kMostVectors) : 2;
-  // With several panels, a few entries at a time keep their rows' pages and lines at hand.
-  for (int64_t end = first + bags; first < end; first += bags, sums += bags * width) {
-    bags = end - first;
-    if (width > kMost * N) {
-      for (bags = 1; first + bags < end && block.starts[first + bags] - block.starts[first] < 16;) {
-        ++bags;
-      }
-    }
-    for (int64_t column = 0; column < width; column += kMost * N) {
-      const int64_t from = std::min(column, width - N);
-      const int64_t columns = std::min<int64_t>(kMost * N, width - from);
-      with_count<kMost>(divide_up(columns, N), [&]<int K> {
-        sum_panel<N, K>(reader, block, first, bags, from, columns, width, sums);
-      });
-    }
-  }
-}
 
 template <class Reader>
 class Pooling {
   using Value = typename Reader::Value;
+  using Stored = typename Reader::Stored;
 
  public:
   Pooling(const Table& table, const Reader& reader, const Bags& bags, bool mean)
       : table_(table), reader_(reader), bags_(bags), mean_(mean), width_(table.width) {}
 
-  // Sums go to `direct` if it is given, and otherwise to the sink.
-  bool run(Value* direct, SumSink sink) {
+  // If `direct` has rows, the sink gets only the sums of long bags.
+  bool run(const Destination& direct, SumSink sink) {
     sum_pieces();
     const int64_t row_bytes =
         table_.coding.bits ? width_ * table_.coding.bits / 8 : width_ * sizeof(Value);
@@ -111,8 +52,9 @@ class Pooling {
     if (found == Found::kRefused) accepted_ = false;
     if (bags_.weights) {
       std::copy_n(static_cast<const Value*>(bags_.weights) + begin, count, block.weights);
-    } else {
-      std::fill_n(block.weights, count, Value{1});
+    } else if (count > block.ones) {
+      std::fill(block.weights + block.ones, block.weights + count, Value{1});
+      block.ones = count;
     }
     for (int64_t bag = 0; bag < bags; ++bag) {
       block.counts[bag] = block.starts[bag + 1] - block.starts[bag];
@@ -125,7 +67,7 @@ class Pooling {
   }
 
   static void drop_absent(Block<Value>& block, int64_t bags) {
-    int32_t kept = 0;
+    int64_t kept = 0;
     for (int64_t bag = 0, i = 0; bag < bags; ++bag) {
       int32_t padded = 0;
       for (const int64_t end = block.starts[bag + 1]; i < end; ++i) {
@@ -137,20 +79,40 @@ class Pooling {
     }
   }
 
-  void sum(const Block<Value>& block, int64_t first, int64_t bags, Value* sums) const {
-    if (table_.column_stride != 0 || width_ == 1) {
-      return sum_bags<kLanes<Value>>(reader_, block, first, bags, width_, sums);
+  template <int N = kLanes<Value>>
+  void sum(const Block<Value>& block, int64_t first, int64_t bags, const Destination& to) const {
+    if constexpr (N > 1) {
+      if (!fills(N)) return sum<N / 2>(block, first, bags, to);
     }
+    const ResolvedEntries<Value> entries{block.starts, block.offsets, block.weights, block.counts};
     // The gradient of a plain sum() arrives with all columns the same.
-    sum_bags<1>(reader_, block, first, bags, 1, sums);
-    for (int64_t bag = bags; bag-- > 0;) std::fill_n(sums + bag * width_, width_, Value{sums[bag]});
+    const bool repeats = table_.column_stride == 0 && width_ > 1 && !to.is_rounded;
+    sum_bags<N>(reader_, entries, first, first + bags, repeats ? 1 : width_, to);
+    Value* const sums = static_cast<Value*>(to.rows);
+    while (repeats && bags-- > 0) std::fill_n(sums + bags * width_, width_, Value{sums[bags]});
+  }
+
+  bool fills(int64_t lanes) const { return width_ >= lanes && reader_.is_contiguous(); }
+
+  // While ids are resolved, no row is on its way from memory. Common calls can do without that.
+  bool has_plain_entries() const {
+    return !bags_.weights && bags_.ids.are_plain() && bags_.ids.layout.is_contiguous() &&
+           table_.rows.is_one_run() && fills(kLanes<Value>);
+  }
+
+  template <class Index>
+  bool sum_plain(int64_t first, int64_t bags, const Destination& to) const {
+    const uint64_t rows = bags_.ids.rule.size, stride = table_.rows.inner_stride();
+    const PlainEntries<Index> entries{bags_.segments, static_cast<const Index*>(bags_.ids.data),
+                                      rows, stride};
+    return sum_bags<kLanes<Value>>(reader_, entries, first, first + bags, width_, to);
   }
 
   int64_t sum_entries(int64_t begin, int64_t count, Value* total) {
     Block<Value> block;
     block.starts[0] = 0, block.starts[1] = count;
     fill(block, begin, 1);
-    sum(block, 0, 1, total);
+    sum(block, 0, 1, {total});
     return block.counts[0];
   }
 
@@ -182,51 +144,61 @@ class Pooling {
       for (int64_t column = 0; column < width_; ++column) total[column] += part[column];
       count += piece_counts_[piece];
     }
-    if (mean_) divide(total, count);
-  }
-
-  void divide(Value* total, int64_t count) const {
     const Value divisor = std::max<int64_t>(count, 1);
-    for_each_vector<kLanes<Value>>(width_, [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
-      store<N>(total + at, load<N>(total + at) / divisor);
-    });
+    for (int64_t column = 0; mean_ && column < width_; ++column) total[column] /= divisor;
   }
 
-  void sum_range(int64_t bag, int64_t end, Value* direct, SumSink sink) {
+  // How many of `most` bags from `first` on fit in a block.
+  int64_t bags_in_block(int64_t first, int64_t most) const {
+    const Segments& segments = bags_.segments;
+    const int64_t full = segments.start(first) + kPiece;
+    int64_t bags = 0;
+    while (bags + 16 <= most && segments.start(first + bags + 16) < full) bags += 16;
+    while (bags < most && segments.start(first + bags + 1) < full) ++bags;
+    return bags;
+  }
+
+  void sum_range(int64_t bag, int64_t end, const Destination& direct, SumSink sink) {
     const Segments segments = bags_.segments;
-    const int64_t batch =
-        direct ? kBlock : std::clamp<int64_t>(kSumsBytes / sizeof(Value) / width_, 1, kBlock);
-    const auto scratch = direct ? Buffer<Value>() : Buffer<Value>(batch * width_);
-    const auto sums_for = [&](int64_t at) { return direct ? direct + at * width_ : scratch.get(); };
+    const int64_t batch = std::clamp<int64_t>(kSumsBytes / sizeof(Value) / width_, 1, kBlock);
+    const Buffer<Value> scratch(batch * width_);
+    const auto direct_from = [&](int64_t at) {
+      const int64_t bytes = direct.is_rounded ? sizeof(Stored) : sizeof(Value);
+      return Destination{static_cast<char*>(direct.rows) + at * width_ * bytes, direct.is_rounded,
+                         mean_};
+    };
     const bool sink_sums = std::is_same_v<Reader, RowReader<Value>> && reader_.is_contiguous() &&
-                           !direct && !mean_ && segments.entries() < 4 * segments.count;
+                           !mean_ && segments.entries() < 4 * segments.count;
+    bool is_plain = direct.rows && has_plain_entries();
     Block<Value> block;
-    while (bag < end) {
-      const int64_t begin = segments.start(bag), most = std::min(kBlock, end - bag);
-      int64_t bags = 0;
-      block.starts[0] = 0;
-      for (int64_t stop; bags < most && (stop = segments.start(bag + bags + 1) - begin) < kPiece;) {
-        block.starts[++bags] = stop;
-      }
+    for (int64_t bags; bag < end; bag += std::max<int64_t>(bags, 1)) {
+      bags = bags_in_block(bag, std::min(kBlock, end - bag));
       if (bags == 0) {
-        sum_long_bag(bag, sums_for(bag));
-        if (!direct) sink({bag, 1, width_, scratch.get()});
-        ++bag;
+        sum_long_bag(bag, scratch.get());
+        sink({bag, 1, width_, scratch.get()});
         continue;
       }
+      const Destination to = direct.rows ? direct_from(bag) : direct;
+      if (is_plain && segments.start(bag + bags) + reader_.ahead <= segments.entries()) {
+        is_plain = bags_.ids.type == IndexType::kInt64 ? sum_plain<int64_t>(bag, bags, to)
+                                                       : sum_plain<int32_t>(bag, bags, to);
+        if (is_plain) continue;
+      }
+      const int64_t begin = segments.start(bag);
+      for (int64_t at = 0; at <= bags; ++at) block.starts[at] = segments.start(bag + at) - begin;
       fill(block, begin, bags);
-      if (sink_sums)
+      if (direct.rows) {
+        sum(block, 0, bags, to);
+      } else if (sink_sums) {
         sink({bag, bags, width_, table_.data, block.offsets, block.starts, block.weights,
               scratch.get()});
-      for (int64_t first = 0; !sink_sums && first < bags; first += batch) {
-        const int64_t count = std::min(batch, bags - first);
-        Value* sums = sums_for(bag + first);
-        sum(block, first, count, sums);
-        for (int64_t i = 0; mean_ && i < count; ++i)
-          divide(sums + i * width_, block.counts[first + i]);
-        if (!direct) sink({bag + first, count, width_, sums});
+      } else {
+        for (int64_t first = 0; first < bags; first += batch) {
+          const int64_t count = std::min(batch, bags - first);
+          sum(block, first, count, {scratch.get(), false, mean_});
+          sink({bag + first, count, width_, scratch.get()});
+        }
       }
-      bag += bags;
     }
   }
 
@@ -240,24 +212,25 @@ class Pooling {
   std::atomic<bool> accepted_ = true;
 };
 
-bool run(const Table& table, const Bags& bags, bool mean, void* direct, SumSink sink) {
+bool run(const Table& table, const Bags& bags, bool mean, const Destination& direct, SumSink sink) {
   if (table.width == 0) return bags.ids.all_accepted();
   return with_reader(table, [&]<class Reader>(const Reader& reader) {
-    return Pooling(table, reader, bags, mean)
-        .run(static_cast<typename Reader::Value*>(direct), sink);
+    return Pooling(table, reader, bags, mean).run(direct, sink);
   });
 }
 
 }  // namespace
 
 bool pool(const Table& table, const Bags& bags, SumSink sink) {
-  return run(table, bags, false, nullptr, sink);
+  return run(table, bags, false, {nullptr}, sink);
 }
 
 bool pool_into(const Table& table, const Bags& bags, bool mean, const int64_t* targets,
                FloatType result_type, void* result) {
   const int64_t width = table.width;
-  const bool direct = !targets && result_type == accumulator_of(result_type);
+  const bool is_rounded = result_type != accumulator_of(result_type);
+  const bool direct =
+      !targets && (!is_rounded || (result_type == table.type && !table.coding.bits));
   return dispatch(result_type, [&]<class T> {
     const auto store_rows = [=](const Sums sums) {
       T* const rows = static_cast<T*>(result);
@@ -271,7 +244,7 @@ bool pool_into(const Table& table, const Bags& bags, bool mean, const int64_t* t
                        TLO_INLINE_LAMBDA { store<N>(row + at, sum.template read<N>(at)); });
       }
     };
-    return run(table, bags, mean, direct ? result : nullptr, store_rows);
+    return run(table, bags, mean, {direct ? result : nullptr, is_rounded}, store_rows);
   });
 }
 

@@ -14,7 +14,7 @@ struct Sums {
   int64_t first, count, width;
   const void* rows;  // The sums themselves, unless there are `offsets`.
   const int64_t* offsets = nullptr;
-  const int32_t* starts = nullptr;
+  const int64_t* starts = nullptr;
   const void* weights = nullptr;
   void* buffer = nullptr;
 

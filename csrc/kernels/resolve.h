@@ -45,6 +45,12 @@ struct Indices {
   Found resolve(int64_t begin, int64_t count, int64_t* rows) const;
 
   bool all_accepted() const;
+
+  // Whether they are int32 or int64, and one from 0 to the size names just that row.
+  bool are_plain() const {
+    const bool is_common = type == IndexType::kInt64 || type == IndexType::kInt32;
+    return is_common && rule.offset == 0 && !rule.padding;
+  }
 };
 
 }  // namespace tlo

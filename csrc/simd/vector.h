@@ -108,6 +108,19 @@ TLO_INLINE T sum_of(int64_t count, Term&& term) {
 
 inline constexpr int64_t kCacheLine = 64;
 
+// Hides how an address was made. Otherwise GCC keeps a register for each constant that a loop adds
+// to it, and runs out of them.
+template <class Address>
+TLO_INLINE Address opaque(Address address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
+// `address` need not lie in any object.
+TLO_INLINE void prefetch_line(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address));
+}
+
 // Memory that will be written is best fetched as such, or other cores must be asked for it twice.
 template <bool kForWriting = false>
 TLO_INLINE void prefetch(const void* start, int64_t bytes) {
