@@ -32,8 +32,10 @@ bool max_of_range(const Table& table, const Reader& reader, const Bags& bags, in
         winners[open * width + at] = start + places[at];
       }
     }
-    std::memset(result + (open + 1) * row_bytes, 0, (bag - open - 1) * row_bytes);
-    if (kWinners) std::fill(winners + (open + 1) * width, winners + bag * width, -1);
+    if (bag > open + 1) {
+      std::memset(result + (open + 1) * row_bytes, 0, (bag - open - 1) * row_bytes);
+      if (kWinners) std::fill(winners + (open + 1) * width, winners + bag * width, -1);
+    }
     open = bag;
   };
 

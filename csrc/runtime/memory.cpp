@@ -4,6 +4,7 @@
 #include <new>
 
 #include "runtime/threads.h"
+#include "simd/vector.h"
 
 #if defined(__linux__)
 #include <sys/mman.h>
@@ -16,6 +17,8 @@ namespace {
 constexpr int64_t kHugePagesFrom = 4 << 20;
 // From this size on, malloc maps new pages for every block instead of recycling old ones.
 constexpr int64_t kAlwaysFreshFrom = 32 << 20;
+constexpr int64_t kUncachedFrom = 8 << 20;
+constexpr int64_t kBytesAhead = 2048;
 
 #if defined(__linux__)
 struct Pages {
@@ -53,8 +56,14 @@ void zero_fresh(void* data, int64_t bytes) {
     }
   }
 #endif
-  parallel_for(bytes, 4 * kBytesPerThread,
-               [&](int64_t begin, int64_t end) { std::memset(start + begin, 0, end - begin); });
+  parallel_for(bytes, 4 * kBytesPerThread, [=](int64_t at, int64_t end) {
+    // Lines that have left the cache arrive half as fast again for a loop that asks for them early.
+    for (; bytes >= kUncachedFrom && at + kBytesAhead < end; at += kCacheLine) {
+      __builtin_prefetch(start + at + kBytesAhead, 1);
+      std::memset(opaque(start + at), 0, kCacheLine);
+    }
+    std::memset(start + at, 0, end - at);
+  });
 }
 
 // Aligns by hand, and keeps malloc's pointer just before the block: aligned_alloc is several
