@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from torch_lookup_ops import backends
-from torch_lookup_ops.ops import einsum_rows
+from torch_lookup_ops.ops import contract, einsum_rows, lookup
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +16,9 @@ def backend(request, monkeypatch):
     """Runs a test once on each implementation of the primitives."""
     found = gpu_support.backend() if request.param == "triton" else getattr(backends, request.param)
     monkeypatch.setitem(backends.BY_DEVICE, "cpu", found)
+    # Most tests are small, and would otherwise test the parts of torch that take small calls.
+    monkeypatch.setattr(lookup, "FEW_IDS", -1)
+    monkeypatch.setattr(contract, "FEW_TERMS", -1)
     return request.param
 
 

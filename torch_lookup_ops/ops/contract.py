@@ -1,6 +1,7 @@
 """One step of an einsum: a sum of products of up to three tensors. So are its derivatives."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
@@ -8,13 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._compat import is_being_compiled, is_exporting
 from ..backends import backend_for
 from ..backends.types import Backend, Engine
-from ..checks import check_dense
+from ..checks import FLOAT_DTYPES, check_dense
 from ..contraction.dtypes import promoted
 from ..contraction.parse import distinct, spell, unused_labels
+from ..contraction.plain import plain_step
 from ..contraction.steps import split, step_sizes
 from .operator import Operator, is_final
+
+FEW_TERMS = 1 << 17
 
 
 def _choose_engine(
@@ -32,6 +37,14 @@ _shape_of = attrgetter("shape")
 def _on_engine(equation: str, *operands: Tensor) -> Tensor:
     backend, dtype = backend_for(operands[0]), operands[0].dtype
     return engine_for(backend, equation, dtype, *map(_shape_of, operands)).run(*operands)
+
+
+def _suits_compiler(equation: str, operands: Sequence[Tensor]) -> bool:
+    """A compiled graph runs a small step's own loop in less time than it takes to call Python."""
+    if not operands[0].is_cpu or operands[0].dtype not in FLOAT_DTYPES or is_exporting():
+        return False
+    terms = math.prod(step_sizes(equation, list(map(_shape_of, operands))).values())
+    return type(terms) is int and terms <= FEW_TERMS
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,6 +70,11 @@ class Contract(Operator):
     differentiable = (0, 1, 2)
 
     def of(self, equation: str, a: Tensor, b: Tensor | None = None, c: Tensor | None = None) -> Any:
+        if is_being_compiled(a):
+            operands = [operand for operand in (a, b, c) if operand is not None]
+            if _suits_compiler(equation, operands):
+                result = plain_step(*split(equation), *operands, matmul=None)
+                return result.clone(memory_format=torch.contiguous_format)
         return self(a, b, c, equation)
 
     def recording(self, equation: str, run: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -1,12 +1,13 @@
 """einsum with Rows among its operands: checks a call, and decides its dtype."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._compat import is_autocast_on, is_eager
+from .._compat import is_autocast_on, is_being_compiled, is_eager, is_exporting
 from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES
 from ..contraction.dtypes import autocast_dtype, promoted
@@ -17,6 +18,7 @@ from .einsum_tensors import einsum_of_tensors, plan_for, tensors_shortcut
 from .lookup import lookup
 from .operand import Operand, are_ordinary, check_operands
 from .operator import REFUSALS, define_composite
+from .quantized import rows_tensor
 from .rows import Rows
 
 # Up to this many looked-up values, copying them costs less than the Python of a fused step.
@@ -102,13 +104,23 @@ def _einsum_of_lists(equation: str, *lists: Sequence[Any]) -> Tensor:
 
 def _einsum(text: str, operands: Sequence[Operand]) -> Tensor:
     dtype = checked_dtype(text, operands)
+    fuses = not _is_small_in_graph(operands)
     operands = [
-        x if is_read_as_stored(x, dtype) else Operand(x.values().to(dtype)) for x in operands
+        x if fuses and is_read_as_stored(x, dtype) else Operand(x.values().to(dtype))
+        for x in operands
     ]
     fusion = fusion_for(parse(text), operands)
     if not fusion.steps:
         return einsum_of_tensors(text, [operand.table for operand in operands])
     return run_fusion(fusion, operands, dtype, False)
+
+
+def _is_small_in_graph(operands: Sequence[Operand]) -> bool:
+    first = rows_tensor(operands[0].table)
+    if not (is_being_compiled(first) and first.is_cpu) or is_exporting():
+        return False
+    values = sum([math.prod(operand.shape) for operand in operands if operand.ids is not None])
+    return type(values) is int and values <= SMALL_CALL
 
 
 def checked_dtype(text: str, operands: Sequence[Operand]) -> torch.dtype:

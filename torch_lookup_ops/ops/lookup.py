@@ -24,6 +24,9 @@ _ARGUMENTS = (
     "Tensor table, Tensor ids, SymInt row_offset=0, str out_of_range='error', "
     "SymInt? padding_idx=None, str grad_layout='dense', bool scale_grad_by_freq=False"
 )
+FEW_IDS = 500  # The kernels add longer runs of one id in pieces.
+_FEW_VALUES = 1 << 18
+_SMALL_TABLE_BYTES = 4 << 20  # A larger gradient gains from huge pages.
 
 
 def embedding_lookup(
@@ -85,6 +88,23 @@ def _one_bag_per_id(bags: Bags) -> Bags:
     return Bags(bags.ids.unsqueeze(-1), *bags[1:])
 
 
+def _suits_torch(table: Tensor, ids: Tensor) -> bool:
+    """Whether torch's own lookup gives the same gradient sooner: its backward needs no Python."""
+    return (
+        0 < (count := ids.numel()) <= FEW_IDS
+        and table.dim() == 2
+        and table.dtype in (torch.float32, torch.float64)  # It sums half types as they are.
+        and ids.dtype in (torch.int64, torch.int32)
+        and ids.is_cpu
+        and not (ids.is_nested or table.is_nested)
+        and count * table.shape[1] <= _FEW_VALUES
+        and 0 < table.nbytes <= _SMALL_TABLE_BYTES
+        # It would read storage that has been freed.
+        and table.nbytes <= table.untyped_storage().nbytes()
+        and ids.nbytes <= ids.untyped_storage().nbytes()
+    )
+
+
 class EmbeddingLookup(Operator):
     schema = f"embedding_lookup({_ARGUMENTS}) -> Tensor"
 
@@ -123,9 +143,13 @@ class EmbeddingLookup(Operator):
         try:
             if grad_layout not in ALL_LAYOUTS:
                 return None
+            padding: Any = -1
             if padding_idx is not None:
-                padding_id(_NAME, padding_idx, table.shape[0], row_offset, out_of_range)
+                padding = padding_id(_NAME, padding_idx, len(table), row_offset, out_of_range)
             if table.requires_grad and torch.is_grad_enabled():
+                rule = row_offset, out_of_range, grad_layout, scale_grad_by_freq
+                if rule == (0, "error", "dense", False) and _suits_torch(table, ids):
+                    return torch.embedding(table, ids, padding)
                 options = (row_offset, out_of_range, padding_idx, grad_layout, scale_grad_by_freq)
                 return self.function.apply(table, ids, *options, self.compute)
             return cpu.lookup_kernel(table, ids, row_offset, POLICIES[out_of_range])
