@@ -71,6 +71,13 @@ def test_a_dispatch_mode_does_not_record_the_call_again(name):
     assert result.requires_grad and recorded == [False]
 
 
+def test_the_schema_holds_for_keywords_and_lists():
+    with pytest.raises(RuntimeError, match="positional"):
+        OPS.embedding_bag(torch.zeros(3, 3), IDS, None, "sum")
+    with pytest.raises(RuntimeError, match="operands"):
+        OPS.einsum("i,i,i", torch.zeros(3, 3))
+
+
 @pytest.mark.parametrize(
     "args, named, message",
     [

@@ -40,10 +40,12 @@ def test_a_bad_id_is_named(bad, width):
         tlo.embedding_lookup(torch.zeros(4, width, requires_grad=True), torch.tensor([0, bad]))
 
 
+@pytest.mark.parametrize("kept", [0, 256])
+@pytest.mark.parametrize("part", [slice(-4, None), slice(None, None, 300)])
 @pytest.mark.parametrize("freed", [0, 1])
-def test_freed_storage_is_refused(freed):
-    tensors = torch.zeros(9, 3)[1:].requires_grad_(), torch.tensor([0, 1, 2])[1:]
-    tensors[freed].untyped_storage().resize_(0)
+def test_freed_or_shrunk_storage_is_refused(freed, part, kept):
+    tensors = torch.zeros(999, 3)[part].requires_grad_(), torch.zeros(999, dtype=torch.int64)[part]
+    tensors[freed].untyped_storage().resize_(kept)
     with pytest.raises(ValueError, match="freed"):
         tlo.embedding_lookup(*tensors)
 
@@ -83,6 +85,22 @@ def test_a_graph_keeps_only_the_lookup_of_a_small_call(count, expected, fresh_co
 
     args = torch.randn(2, 16), torch.randn(5, 16), torch.randint(5, (2, count))
     assert own_operators(scores, *args) == {expected}
+
+
+@pytest.mark.parametrize(
+    "equation, shapes",
+    [("i,i->", [[257], [257]]), ("ij->j", [[257, 2]]), ("i,j->ij", [[2], [257]])],
+)
+def test_long_sums_stay_on_the_kernels(equation, shapes, fresh_compiler):
+    operands = [torch.ones(shape) for shape in shapes]
+    assert own_operators(lambda *xs: tlo.einsum(equation, *xs), *operands) == {"_contract"}
+
+
+def test_a_compiled_half_gradient_is_summed_in_float32(fresh_compiler):
+    a, b = torch.ones(2, dtype=torch.half, requires_grad=True), torch.tensor([300, -300]).half()
+    outer = torch.compile(lambda: tlo.einsum("i,j->ij", a, b), backend="aot_eager")()
+    outer.backward(torch.full_like(outer, 300))
+    assert a.grad.tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

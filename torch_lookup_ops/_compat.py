@@ -202,13 +202,17 @@ def try_before_dispatch(op: OpOverload, shortcut: Callable[..., Any]) -> None:
 
     The way through the dispatcher and back costs more than a small kernel. A call still takes it if
     `shortcut` gives None or finds the arguments malformed, or if something watches operators.
+    torch has no hook for this, so `op` and its packet each become an instance of a subclass.
     """
+    positional = sum(not argument.kwarg_only for argument in op._schema.arguments)
 
     @hidden_from_dynamo
     def call(self: Any, /, *args: Any, **named: Any) -> Any:
         if not (
-            _has_function_mode()
+            len(args) > positional
+            or _has_function_mode()
             or profiler._is_profiler_enabled
+            # A dispatch mode passes on a call that autograd has recorded already.
             or (torch.is_grad_enabled() and _is_below_autograd())
         ):
             try:

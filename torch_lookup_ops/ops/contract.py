@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_being_compiled, is_exporting
 from ..backends import backend_for
-from ..backends.types import Backend, Engine
+from ..backends.types import Backend, Engine, accumulator_of
 from ..checks import FLOAT_DTYPES, check_dense
 from ..contraction.dtypes import promoted
 from ..contraction.parse import distinct, spell, unused_labels
 from ..contraction.plain import plain_step
+from ..contraction.plan import volume
 from ..contraction.steps import split, step_sizes
-from .operator import Operator, is_final
+from .operator import Operator, is_final, is_in_cpu_graph
 
 FEW_TERMS = 1 << 17
+_LONGEST_SUM = 256  # The compiler adds one by one, and cuts longer sums by the thread count.
 
 
 def _choose_engine(
@@ -39,12 +40,19 @@ def _on_engine(equation: str, *operands: Tensor) -> Tensor:
     return engine_for(backend, equation, dtype, *map(_shape_of, operands)).run(*operands)
 
 
-def _suits_compiler(equation: str, operands: Sequence[Tensor]) -> bool:
-    """A compiled graph runs a small step's own loop in less time than it takes to call Python."""
-    if not operands[0].is_cpu or operands[0].dtype not in FLOAT_DTYPES or is_exporting():
-        return False
-    terms = math.prod(step_sizes(equation, list(map(_shape_of, operands))).values())
-    return type(terms) is int and terms <= FEW_TERMS
+def _for_compiler(equation: str, operands: Sequence[Tensor]) -> Tensor | None:
+    """A small step in plain torch, whose compiled loop takes less time than a call of Python."""
+    (inputs, output), dtype = split(equation), operands[0].dtype
+    sizes = step_sizes(equation, list(map(_shape_of, operands)))
+    terms = math.prod(sizes.values())
+    if dtype not in FLOAT_DTYPES or type(terms) is not int or terms > FEW_TERMS:
+        return None
+    # The result and each gradient share the terms out among their elements.
+    if any(terms > _LONGEST_SUM * volume(labels, sizes) for labels in (*inputs, output)):
+        return None
+    wide = [operand.to(accumulator_of(dtype)) for operand in operands]
+    result = plain_step(inputs, output, *wide, matmul=None)
+    return result.to(dtype).clone(memory_format=torch.contiguous_format)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -70,11 +78,10 @@ class Contract(Operator):
     differentiable = (0, 1, 2)
 
     def of(self, equation: str, a: Tensor, b: Tensor | None = None, c: Tensor | None = None) -> Any:
-        if is_being_compiled(a):
+        if is_in_cpu_graph(a):
             operands = [operand for operand in (a, b, c) if operand is not None]
-            if _suits_compiler(equation, operands):
-                result = plain_step(*split(equation), *operands, matmul=None)
-                return result.clone(memory_format=torch.contiguous_format)
+            if (result := _for_compiler(equation, operands)) is not None:
+                return result
         return self(a, b, c, equation)
 
     def recording(self, equation: str, run: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -95,7 +102,8 @@ class Contract(Operator):
         return [sizes[label] for label in split(equation)[1]]
 
     def _run(self, *args: Any) -> Tensor:
-        # Shapes are checked when an engine is chosen, and layouts and devices by the engine.
+        # Shapes are checked when an engine is chosen, and layouts and devices by the engine. That
+        # leaves the dtypes, and a third operand without a second.
         a, b, c, equation = args
         if c is not None or (b is not None and b.dtype != a.dtype):
             self.check(*args)

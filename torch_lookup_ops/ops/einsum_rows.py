@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._compat import is_autocast_on, is_being_compiled, is_eager, is_exporting
+from .._compat import is_autocast_on, is_eager
 from ..backends.types import accumulator_of
 from ..checks import FLOAT_DTYPES
 from ..contraction.dtypes import autocast_dtype, promoted
@@ -17,7 +17,7 @@ from .contract_rows import fusion_for, run_fusion
 from .einsum_tensors import einsum_of_tensors, plan_for, tensors_shortcut
 from .lookup import lookup
 from .operand import Operand, are_ordinary, check_operands
-from .operator import REFUSALS, define_composite
+from .operator import REFUSALS, define_composite, is_in_cpu_graph
 from .quantized import rows_tensor
 from .rows import Rows
 
@@ -116,8 +116,7 @@ def _einsum(text: str, operands: Sequence[Operand]) -> Tensor:
 
 
 def _is_small_in_graph(operands: Sequence[Operand]) -> bool:
-    first = rows_tensor(operands[0].table)
-    if not (is_being_compiled(first) and first.is_cpu) or is_exporting():
+    if not is_in_cpu_graph(rows_tensor(operands[0].table)) or is_autocast_on():
         return False
     values = sum([math.prod(operand.shape) for operand in operands if operand.ids is not None])
     return type(values) is int and values <= SMALL_CALL

@@ -75,7 +75,9 @@ def _through_operator(step: Step, *operands: Tensor) -> Tensor:
 
 def tensors_shortcut(equation: str, operands: Sequence[Tensor]) -> Tensor | None:
     """Runs an ordinary call on the CPU from the cache. The checks can wait until it is refused."""
-    if not operands or not is_eager(operands[0], operands[-1]) or is_autocast_on():
+    if not (isinstance(operands, (tuple, list)) and operands) or is_autocast_on():
+        return None
+    if not is_eager(operands[0], operands[-1]):
         return None
     if len(operands) > 2 and not all(map(is_eager, operands[1:-1], operands[1:-1])):
         return None

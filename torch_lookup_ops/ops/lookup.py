@@ -24,7 +24,7 @@ _ARGUMENTS = (
     "Tensor table, Tensor ids, SymInt row_offset=0, str out_of_range='error', "
     "SymInt? padding_idx=None, str grad_layout='dense', bool scale_grad_by_freq=False"
 )
-FEW_IDS = 500  # The kernels add longer runs of one id in pieces.
+FEW_IDS = 500  # From kPiece in csrc/kernels/pool.cpp on, the kernels add in another order.
 _FEW_VALUES = 1 << 18
 _SMALL_TABLE_BYTES = 4 << 20  # A larger gradient gains from huge pages.
 
@@ -92,17 +92,22 @@ def _suits_torch(table: Tensor, ids: Tensor) -> bool:
     """Whether torch's own lookup gives the same gradient sooner: its backward needs no Python."""
     return (
         0 < (count := ids.numel()) <= FEW_IDS
-        and table.dim() == 2
         and table.dtype in (torch.float32, torch.float64)  # It sums half types as they are.
         and ids.dtype in (torch.int64, torch.int32)
-        and ids.is_cpu
-        and not (ids.is_nested or table.is_nested)
-        and count * table.shape[1] <= _FEW_VALUES
+        and table.dim() == 2
         and 0 < table.nbytes <= _SMALL_TABLE_BYTES
-        # It would read storage that has been freed.
-        and table.nbytes <= table.untyped_storage().nbytes()
-        and ids.nbytes <= ids.untyped_storage().nbytes()
+        and count * table.shape[1] <= _FEW_VALUES
+        and _is_whole(table)
+        and _is_whole(ids)
     )
+
+
+def _is_whole(tensor: Tensor) -> bool:
+    """Unlike the kernels, torch would read storage that has been freed or shrunk."""
+    if tensor.is_nested or not (tensor.is_cpu and tensor.is_contiguous()):
+        return False
+    end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
+    return end <= tensor.untyped_storage().nbytes()
 
 
 class EmbeddingLookup(Operator):

@@ -52,6 +52,11 @@ def is_final(grad: Tensor, other: Tensor) -> bool:
     return not torch.is_grad_enabled() and is_eager(grad, other)
 
 
+def is_in_cpu_graph(tensor: Tensor) -> bool:
+    """Whether torch.compile is tracing for the CPU, where each of our operators calls Python."""
+    return _compat.is_being_compiled(tensor) and tensor.is_cpu and not _compat.is_exporting()
+
+
 def batch_first(tensor: Tensor, dim: int | None, size: int) -> Tensor:
     """For vmap rules: the tensor with the batch as its first axis, expanded if it has none."""
     return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
@@ -182,10 +187,8 @@ class Operator:
     def _try_eagerly(self, *args: Any, **named: Any) -> Any:
         if (result := self.shortcut(*args, **named)) is not None:
             return result
-        given = len(args)
-        args += tuple(map(named.pop, self._names[given:], self._defaults[given:]))
-        fits = not named and given <= len(self._names)
-        return self._call_eagerly(args) if fits and self._all_eager(args) else None
+        args += tuple(map(named.pop, self._names[len(args) :], self._defaults[len(args) :]))
+        return self._call_eagerly(args) if not named and self._all_eager(args) else None
 
     @hidden_from_dynamo
     def _autograd_kernel(self, keyset: Any, *args: Any) -> Any:
