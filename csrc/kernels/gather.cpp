@@ -54,6 +54,10 @@ void copy_short_rows(const Rows rows, bool some_missing, int64_t bytes, char* __
         if constexpr (!kExact || kBytes > 16) __builtin_prefetch(rows.at(i + kAhead, bytes - 1));
         if constexpr (!kExact && kBytes == kCacheLine) __builtin_prefetch(rows.at(i + kAhead, 64));
       }
+      if constexpr (kBytes == kCacheLine) {
+        prefetch_result(to);
+        if constexpr (!kExact) prefetch_result(to + kCacheLine);
+      }
       const char* from = kMayMiss && rows.offsets[i] < 0 ? kZeros : rows.at(i);
       move<kBytes>(to, from);
       if constexpr (!kExact) move<kBytes>(to + bytes - kBytes, from + bytes - kBytes);
@@ -81,13 +85,16 @@ void copy_long_rows(const Rows rows, int64_t bytes, int64_t to_stride, char* __r
       std::memcpy(to, from, bytes);
       continue;
     }
+    prefetch_result(to);
     move<kCacheLine>(to, from);
     // Stores that straddle cache lines are slow, so the middle of the row follows the result.
     int64_t at = kCacheLine - reinterpret_cast<uintptr_t>(to) % kCacheLine;
     for (; at < bytes - kCacheLine; at += kCacheLine) {
       if (rows.prefetch) __builtin_prefetch(later + at);
+      prefetch_result(to + at);
       move<kCacheLine>(to + at, from + at);
     }
+    prefetch_result(to + at);
     __builtin_prefetch(later + bytes - kCacheLine);
     __builtin_prefetch(later + bytes - 1);
     move<kCacheLine>(to + bytes - kCacheLine, from + bytes - kCacheLine);

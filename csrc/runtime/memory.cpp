@@ -17,8 +17,8 @@ namespace {
 constexpr int64_t kHugePagesFrom = 4 << 20;
 // From this size on, malloc maps new pages for every block instead of recycling old ones.
 constexpr int64_t kAlwaysFreshFrom = 32 << 20;
+// memset is quicker only on lines that are in the cache.
 constexpr int64_t kUncachedFrom = 8 << 20;
-constexpr int64_t kBytesAhead = 2048;
 
 #if defined(__linux__)
 struct Pages {
@@ -57,9 +57,8 @@ void zero_fresh(void* data, int64_t bytes) {
   }
 #endif
   parallel_for(bytes, 4 * kBytesPerThread, [=](int64_t at, int64_t end) {
-    // Lines that have left the cache arrive half as fast again for a loop that asks for them early.
-    for (; bytes >= kUncachedFrom && at + kBytesAhead < end; at += kCacheLine) {
-      __builtin_prefetch(start + at + kBytesAhead, 1);
+    for (; bytes >= kUncachedFrom && at + kCacheLine <= end; at += kCacheLine) {
+      prefetch_result(start + at);
       std::memset(opaque(start + at), 0, kCacheLine);
     }
     std::memset(start + at, 0, end - at);

@@ -31,7 +31,11 @@ void store_products(const Strip& strip, const Part&) {
   strip.rows.for_each(strip.first_row, strip.end_row, [&](const Offsets& row) TLO_INLINE_LAMBDA {
     const auto line = product.line(row + skipped);
     T* const to = result + row[kResult];
-    for (int64_t at = 0; at < last; at += kWide) store<kWide>(to + at, line.whole(at));
+    for (int64_t at = 0; at < last; at += kWide) {
+      prefetch_result(to + at);
+      store<kWide>(to + at, line.whole(at));
+    }
+    prefetch_result(to + last);
     if (last > 0) {  // Writing some lanes twice is quicker than masking them.
       store<kWide>(to + width - kWide, line.whole(width - kWide));
     } else {
