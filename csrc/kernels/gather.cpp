@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/plain_lists.h"
+#include "runtime/memory.h"
 #include "runtime/threads.h"
 
 namespace tlo {
@@ -46,6 +47,7 @@ void copy_short_rows(const Rows rows, bool some_missing, int64_t bytes, char* __
   static constexpr char kZeros[2 * kBytes] = {};
   constexpr int64_t kAhead = kBytes <= 16 ? kMaxAhead : 32;
   if (kExact) bytes = kBytes;
+  const ResultPrefetcher prefetch_result;
   const auto copy = [&]<bool kPrefetch, bool kMayMiss>() TLO_INLINE_LAMBDA {
 #pragma GCC unroll 4
     for (int64_t i = 0; i < rows.count; ++i, to += bytes) {
@@ -74,6 +76,7 @@ void copy_short_rows(const Rows rows, bool some_missing, int64_t bytes, char* __
 
 void copy_long_rows(const Rows rows, int64_t bytes, int64_t to_stride, char* __restrict to) {
   const int64_t ahead = std::clamp<int64_t>(4096 / bytes, 1, 24);
+  const ResultPrefetcher prefetch_result;
   for (int64_t i = 0; i < rows.count; ++i, to += to_stride) {
     if (rows.offsets[i] < 0) {
       std::memset(to, 0, bytes);

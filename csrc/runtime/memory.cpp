@@ -57,7 +57,9 @@ void zero_fresh(void* data, int64_t bytes) {
   }
 #endif
   parallel_for(bytes, 4 * kBytesPerThread, [=](int64_t at, int64_t end) {
-    for (; bytes >= kUncachedFrom && at + kCacheLine <= end; at += kCacheLine) {
+    const ResultPrefetcher prefetch_result;
+    const bool by_lines = bytes >= kUncachedFrom && prefetch_result.helps();
+    for (; by_lines && at + kCacheLine <= end; at += kCacheLine) {
       prefetch_result(start + at);
       std::memset(opaque(start + at), 0, kCacheLine);
     }

@@ -121,12 +121,6 @@ TLO_INLINE void prefetch_line(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
-// For a result that is stored in order. Intel's servers do not fetch such lines early by
-// themselves.
-TLO_INLINE void prefetch_result(const void* to) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(to) + 1024), 1);
-}
-
 // Memory that will be written is best fetched as such, or other cores must be asked for it twice.
 template <bool kForWriting = false>
 TLO_INLINE void prefetch(const void* start, int64_t bytes) {

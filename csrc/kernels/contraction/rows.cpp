@@ -1,6 +1,7 @@
 #include "kernels/contraction/methods.h"
 #include "kernels/contraction/parts.h"
 #include "kernels/contraction/product.h"
+#include "runtime/memory.h"
 
 namespace tlo {
 namespace {
@@ -27,6 +28,7 @@ void store_products(const Strip& strip, const Part&) {
   const Offsets skipped = strip.along.strides * strip.column;
   const int64_t width = strip.width, last = (width - 1) & -kWide;
   const FirstLanes<T> rest(width - last);
+  const ResultPrefetcher prefetch_result;
   T* const result = static_cast<T*>(strip.problem.result) + skipped[kResult];
   strip.rows.for_each(strip.first_row, strip.end_row, [&](const Offsets& row) TLO_INLINE_LAMBDA {
     const auto line = product.line(row + skipped);
