@@ -6,6 +6,7 @@ import oracles
 import pytest
 import torch
 from oracles import doubles
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_lookup_ops as tlo
 
@@ -216,6 +217,22 @@ def test_max_keeps_nan_in_any_order_and_minus_infinity(width, trains):
     ids = torch.tensor([*itertools.permutations(range(3)), (3, 3, 3)])
     result = tlo.embedding_bag(table.requires_grad_(trains), ids, reduce="max")
     assert result[:-1].isnan().all() and result[-1].isneginf().all()
+
+
+def test_the_dense_gradient_of_max_needs_no_row_for_each_id():
+    class Largest(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            self.count = max(self.count, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    table, ids = torch.randn(9, 30, requires_grad=True), torch.randint(9, (2, 400))
+    best = tlo.embedding_bag(table, ids, reduce="max")
+    with Largest() as largest:
+        best.sum().backward()
+    assert table.grad.sum() == 60 and largest.count < 2 * ids.numel()
 
 
 def test_a_tie_in_max_goes_to_the_first_entry():

@@ -10,8 +10,9 @@ from ..backends import backend_for
 from ..backends.matrices import as_matrix, from_summable
 from ..backends.types import Bags
 from ..checks import check_floats
+from ..indexing import MISSING
 from .bag_products import GRADIENT_SCHEMA, BagSum, bag_sum
-from .bag_rules import BAGS_SCHEMA, NAME, BagOperator
+from .bag_rules import BAGS_SCHEMA, NAME, BagOperator, rows_of
 from .take import take, take_transpose
 
 
@@ -22,6 +23,15 @@ def _one_bag_per_entry(weights: Any, options: Sequence[Any]) -> tuple[Any, ...]:
     if isinstance(weights, Tensor):
         weights = weights.reshape(-1, 1)
     return weights, False, *options[:2], *singles
+
+
+def _sum_into_winning_rows(grad: Tensor, winners: Tensor, shape: torch.Size, bags: Bags) -> Tensor:
+    """A dense gradient, without a row of it for each entry."""
+    rows = rows_of(bags, shape[0]).flatten()
+    rows = torch.cat([rows, rows.new_full((1,), MISSING)])  # What empty bags name.
+    rows = rows.masked_fill(rows < 0, shape[0])  # take would count these from the end.
+    winning = take(rows, winners, None, True, "zero").view(winners.shape)
+    return take_transpose(grad.reshape(winners.shape), winning, shape, 0, True, "zero")
 
 
 class BagMax(BagOperator):
@@ -65,6 +75,8 @@ class BagMax(BagOperator):
     ) -> Sequence[Tensor | None]:
         weights, options = args[0], args[2:]
         ids = options[2]
+        if weights is None and options[:2] == ("dense", False):
+            return _sum_into_winning_rows(grad, winners, table.shape, Bags(*options[2:])), None
         shape = [ids.numel(), *winners.shape[1:]]
         per_entry = take_transpose(grad.reshape(winners.shape), winners, shape, 0, True, "zero")
         grads = self.summing.backward(
