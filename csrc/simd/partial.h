@@ -42,9 +42,20 @@ class FirstLanes {
 #if defined(__AVX2__)
     if constexpr (std::is_same_v<T, Acc<T>>) {
       return (Lanes<T>)_mm256_maskload_ps(reinterpret_cast<const float*>(from), (__m256i)mask());
+    } else {
+      // Masks select pairs of halves, so an odd last one is put in afterwards.
+      using Shorts = Vec<uint16_t, kCount>;
+      const auto pairs = lane_numbers<int32_t, kCount / 2>() < count_ / 2;
+      auto shorts = (Shorts)_mm_maskload_epi32(reinterpret_cast<const int*>(from), (__m128i)pairs);
+      if (count_ % 2 != 0) {
+        const auto is_last = lane_numbers<uint16_t, kCount>() == static_cast<uint16_t>(count_ - 1);
+        shorts |= (Shorts)is_last & from[count_ - 1].bits;
+      }
+      return tlo::load<kCount>(reinterpret_cast<const T*>(&shorts));
     }
-#endif
+#else
     return load_one_by_one(from);
+#endif
 #endif
   }
 
