@@ -76,6 +76,7 @@ struct RowReader {
   int64_t prefetch_bytes;
   int64_t ahead;    // How many rows early to prefetch.
   bool is_aligned;  // Whether no row reaches into more cache lines than its bytes need.
+  bool is_cached;
 
   explicit RowReader(const Table& table)
       : data(static_cast<const T*>(table.data)),
@@ -88,6 +89,9 @@ struct RowReader {
     const uintptr_t unit =
         std::min<uintptr_t>(std::bit_ceil<uintptr_t>(prefetch_bytes), kCacheLine);
     is_aligned = table.rows.is_one_run() && column_stride == 1 && starts % unit == 0;
+    is_cached =
+        table.rows.is_one_run() && column_stride == 1 &&
+        table.rows.count() <= kCachedBytes / (table.rows.inner_stride() * int64_t{sizeof(T)} + 1);
   }
 
   bool is_contiguous() const { return column_stride == 1; }
@@ -106,7 +110,7 @@ struct RowReader {
   }
 
   TLO_INLINE void prefetch_row(int64_t row_offset) const {
-    prefetch(data + row_offset, prefetch_bytes);
+    if (!is_cached) prefetch(data + row_offset, prefetch_bytes);
   }
 
   // Prefetches `columns` columns, at most kMost. The offset need not be that of a row.

@@ -124,9 +124,6 @@ class CodeReader {
   }
 
  private:
-  // A table this small stays in the second-level cache, where prefetching only costs time.
-  static constexpr int64_t kCachedBytes = 512 << 10;
-
   struct Pair {
     float scale, zero_point;
   };

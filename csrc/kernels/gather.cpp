@@ -11,10 +11,8 @@ namespace {
 
 constexpr int64_t kMaxAhead = 64;
 constexpr int kLargestElement = 16;  // Bytes.
-// An array this small stays in the second-level cache, where prefetching only costs time.
-constexpr int64_t kCachedBytes = 512 << 10;
 
-// The most that is read ahead in order, for the same reason.
+// The most that is read ahead in order, so that it stays in the second-level cache.
 constexpr int64_t kSliceBytes = 64 << 10;
 
 // Over a row this long the processor prefetches by itself, and memcpy has its string moves.

@@ -88,10 +88,17 @@ TLO_INLINE void for_each_vector(int64_t count, Body&& body, int64_t at = 0) {
   }
 }
 
-// The sum of all lanes of term<lanes>(position) over [0, count).
+// The sum of all lanes of term<lanes>(position) over [0, count). A lane may be asked for twice.
 template <class T, class Term>
 TLO_INLINE T sum_of(int64_t count, Term&& term) {
   constexpr int kWide = kLanes<T>;
+  if (count < kWide) {
+    T total = 0;
+    for_each_vector<kWide / 2>(count, [&]<int N>(int64_t at) TLO_INLINE_LAMBDA {
+      total += sum_lanes(term.template operator()<N>(at));
+    });
+    return total;
+  }
   Vec<T> even{}, odd{};
   int64_t at = 0;
   for (; at + 2 * kWide <= count; at += 2 * kWide) {
@@ -99,14 +106,16 @@ TLO_INLINE T sum_of(int64_t count, Term&& term) {
     odd += term.template operator()<kWide>(at + kWide);
   }
   if (at + kWide <= count) even += term.template operator()<kWide>(at), at += kWide;
-  T total = sum_lanes(even + odd);
-  const auto add = [&]<int N>(int64_t rest)
-                       TLO_INLINE_LAMBDA { total += sum_lanes(term.template operator()<N>(rest)); };
-  if (at < count) for_each_vector<kWide / 2>(count, add, at);
-  return total;
+  if (at < count) {
+    const auto is_new = lane_numbers<T, kWide>() >= T(kWide - count % kWide);
+    odd += is_new ? term.template operator()<kWide>(count - kWide) : Vec<T> {};
+  }
+  return sum_lanes(even + odd);
 }
 
 inline constexpr int64_t kCacheLine = 64;
+// An array this small stays in the second-level cache, where prefetching only costs time.
+inline constexpr int64_t kCachedBytes = 512 << 10;
 
 // Hides how an address was made. Otherwise GCC keeps a register for each constant that a loop adds
 // to it, and runs out of them.
