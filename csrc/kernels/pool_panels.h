@@ -50,13 +50,24 @@ inline constexpr int kMostInPanel =
         ? 2
         : std::min(kVectorBytes == 64 ? 16 : 8, Reader::kMostVectors);
 
+// GCC would keep a sum of one lane in memory, which makes each addition several times as slow.
+template <class V>
+TLO_INLINE auto for_register(V lanes) {
+  if constexpr (kLanesOf<V> == 1) {
+    return lanes[0];
+  } else {
+    return lanes;
+  }
+}
+
 // Stores K vectors, of which the last ends at `columns`.
 template <int N, int K, class T, class V>
 TLO_INLINE void store_panel(T* panel, int64_t columns, const V (&totals)[K]) {
+  using Lanes = Vec<Acc<T>, N>;
   panel = opaque(panel);
 #pragma GCC unroll 16
-  for (int k = 0; k < K - 1; ++k) store<N>(panel + k * N, totals[k]);
-  store<N>(panel + columns - N, totals[K - 1]);
+  for (int k = 0; k < K - 1; ++k) store<N>(panel + k * N, Lanes{totals[k]});
+  store<N>(panel + columns - N, Lanes{totals[K - 1]});
 }
 
 // A panel is K registers of N lanes. The last panel of a row, or the last register of a lone panel,
@@ -71,7 +82,7 @@ __attribute__((noinline)) bool sum_panels(const Reader reader, const Entries ent
   for (int64_t bag = first, at = 0; bag < end; ++bag, at += width) {
     const int64_t start = entries.start(bag), stop = entries.start(bag + 1);
     for (int64_t column = 0;; column = std::min(column + columns, width - columns)) {
-      Vec<Value, N> totals[K] = {};
+      decltype(for_register(Vec<Value, N>{})) totals[K] = {};
       for (int64_t entry = start; entry < stop; ++entry) {
         const uint64_t id = entries.id(entry), later = entries.id(entry + reader.ahead);
         if (!entries.is_row(id)) [[unlikely]]
@@ -81,9 +92,10 @@ __attribute__((noinline)) bool sum_panels(const Reader reader, const Entries ent
         const Value weight = entries.weight(entry);
 #pragma GCC unroll 16
         for (int k = 0; k < K - 1; ++k) {
-          totals[k] += reader.template read_times<N>(weight, offset, column, k * N);
+          totals[k] += for_register(reader.template read_times<N>(weight, offset, column, k * N));
         }
-        totals[K - 1] += reader.template read_times<N>(weight, offset, column + columns - N, 0);
+        totals[K - 1] +=
+            for_register(reader.template read_times<N>(weight, offset, column + columns - N, 0));
       }
       if (to.is_mean) {
         const Value count = std::max<int64_t>(entries.count(bag), 1);
