@@ -84,14 +84,12 @@ struct RowReader {
         prefetch_bytes(
             std::clamp<int64_t>(table.width * sizeof(T) * (column_stride == 1), 1, 1024)),
         ahead(std::clamp<int64_t>(kBytesAhead / prefetch_bytes, 4, kRowsAhead)) {
-    const uintptr_t starts =
-        reinterpret_cast<uintptr_t>(data) | table.rows.inner_stride() * sizeof(T);
+    const bool is_regular = table.rows.is_one_run() && is_contiguous();
+    const int64_t stride_bytes = table.rows.inner_stride() * sizeof(T);
     const uintptr_t unit =
         std::min<uintptr_t>(std::bit_ceil<uintptr_t>(prefetch_bytes), kCacheLine);
-    is_aligned = table.rows.is_one_run() && column_stride == 1 && starts % unit == 0;
-    is_cached =
-        table.rows.is_one_run() && column_stride == 1 &&
-        table.rows.count() <= kCachedBytes / (table.rows.inner_stride() * int64_t{sizeof(T)} + 1);
+    is_aligned = is_regular && (reinterpret_cast<uintptr_t>(data) | stride_bytes) % unit == 0;
+    is_cached = is_regular && table.rows.count() <= kCachedBytes / (stride_bytes + 1);
   }
 
   bool is_contiguous() const { return column_stride == 1; }

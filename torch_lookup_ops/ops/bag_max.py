@@ -10,7 +10,6 @@ from ..backends import backend_for
 from ..backends.matrices import as_matrix, from_summable
 from ..backends.types import Bags
 from ..checks import check_floats
-from ..indexing import MISSING
 from .bag_products import GRADIENT_SCHEMA, BagSum, bag_sum
 from .bag_rules import BAGS_SCHEMA, NAME, BagOperator, rows_of
 from .take import take, take_transpose
@@ -27,9 +26,9 @@ def _one_bag_per_entry(weights: Any, options: Sequence[Any]) -> tuple[Any, ...]:
 
 def _sum_into_winning_rows(grad: Tensor, winners: Tensor, shape: torch.Size, bags: Bags) -> Tensor:
     """A dense gradient, without a row of it for each entry."""
-    rows = rows_of(bags, shape[0]).flatten()
-    rows = torch.cat([rows, rows.new_full((1,), MISSING)])  # What empty bags name.
-    rows = rows.masked_fill(rows < 0, shape[0])  # take would count these from the end.
+    rows, nowhere = rows_of(bags, shape[0]).flatten(), shape[0]
+    # take would count a negative row from the end. Empty bags name the entry after the last.
+    rows = torch.cat([rows.masked_fill(rows < 0, nowhere), rows.new_full((1,), nowhere)])
     winning = take(rows, winners, None, True, "zero").view(winners.shape)
     return take_transpose(grad.reshape(winners.shape), winning, shape, 0, True, "zero")
 
